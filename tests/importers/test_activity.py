@@ -166,13 +166,55 @@ def test_labelled_calls_keep_their_fields():
     assert steps_us(activity, 9000) == [10500]
 
 
-def test_an_unexplained_nccl_kernel_is_named_and_is_not_compute():
-    run = Recording(100)
+def test_a_stray_nccl_kernel_is_named_and_is_not_compute():
+    run = Recording(100, 7000)
     run.kernel(10, 10, 5010, name="ncclDevKernel_Generic")
     run.kernel(20, 5010, 6010)
     activity = run.activity()
-    assert steps_us(activity) == [1020]
+    assert steps_us(activity)[0] == 1020
     assert "1 NCCL kernels match no call" in activity.notes[-1]
+
+
+@pytest.mark.parametrize("name", ["ncclDevKernel_Generic", "void deep_ep::internode::dispatch<8>"])
+def test_traffic_of_unknown_size_in_every_step_is_refused(name):
+    run = overlapped_step()
+    run.kernel(50, 4500, 5000, name=name)
+    with pytest.raises(TraceError, match="sizes are unknown; profile with CUDA graphs off"):
+        run.activity()
+
+
+def test_a_kernel_whose_launch_was_not_recorded_finds_its_call():
+    run = Recording(100)
+    run.kernel(10, 20, 1000)
+    run.span("cpu_op", "record_param_comms", 19, 8, **RECORD)
+    run.runtime("cudaStreamWaitEvent", 20)
+    run.span("kernel", "ncclKernel_AllReduce", 1000, 3000, stream=NCCL, correlation=next(run.ids))
+    run.kernel(40, 4000, 4500)
+    assert steps_us(run.activity(), 1) == [1501]
+
+
+def test_an_all_reduce_in_symmetric_memory_is_traffic_and_not_compute():
+    run = Recording(100)
+    tensor = {"Input Dims": [[10, 4], [], []], "Input type": ["c10::BFloat16", "", ""]}
+    run.span("cpu_op", "symm_mem::multimem_all_reduce_", 9, 5, **tensor)
+    run.kernel(10, 20, 5000, name="void multimem_all_reduce_kernel<c10::BFloat16>")
+    activity = run.activity(world_size=4, group_ranks={"0": range(4), "1": [0, 1], "2": [0]})
+    assert [(n.op, n.size_bytes) for n in activity.nodes if n.size_bytes] == [("all_reduce", 80)]
+    assert activity.groups[0].members == (0, 1)
+    assert steps_us(activity, 200) == [220]
+
+
+def test_calls_outside_the_steps_are_counted():
+    run = overlapped_step()
+    run.nccl(200, 5000, 5100)
+    assert "1 calls lie outside the marked steps" in run.activity().notes[0]
+
+
+def test_another_back_end_is_not_blamed_on_missing_shapes():
+    run = Recording(100)
+    run.span("cpu_op", "c10d::allreduce_", 9, 5, **{"Input Dims": [[[6]], []]})
+    with pytest.raises(TraceError, match="none of NCCL, RCCL and gloo"):
+        run.activity()
 
 
 def test_missing_sizes_name_the_option():

@@ -42,10 +42,10 @@ def rank_activity(
     passes `labelled`, the node of each label. Only those are then communication; they keep every
     field but `after`, and `Activity.groups` is empty.
     """
-    profile = read_events(events, labelled or {})
+    profile = read_events(events, labelled)
     job = Job(rank, world_size, group_ranks or {})
     calls, groups = find_calls(profile, job, labelled)
-    timeline = follow_streams(profile, calls)
+    timeline = follow_streams(profile, calls, needs_every_kernel=labelled is None)
     return Activity(
         nodes=tuple(timeline.nodes),
         groups=groups,

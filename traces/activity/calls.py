@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from traces.activity import sizes
-from traces.activity.events import NO_ARGS, Profile, Span, by_start
+from traces.activity.events import DIRECT_CALL, NO_ARGS, Profile, Span, by_start
 from traces.graph import POINT_TO_POINT, Node, Op, TraceError
 
 # Matched in order against the start of a name, without its underscores.
@@ -69,6 +69,8 @@ class Call:
 
 
 def operation(name: str) -> Op | None:
+    if DIRECT_CALL.match(name):
+        return "all_reduce"
     bare = name.rpartition(":")[2].replace("_", "").lower()
     return next((op for prefix, op in OPERATIONS.items() if bare.startswith(prefix)), None)
 
@@ -88,11 +90,19 @@ def find_calls(
     calls += _attach_workers(calls, profile, adopt=labelled is None)
     calls += _attach_kernels(calls, profile, adopt=labelled is None)
     first_ns, last_ns = profile.steps[0].start_ns, profile.steps[-1].end_ns
+    recorded = sum(call.node is not None for call in calls)
     calls = [call for call in calls if first_ns <= call.outer.start_ns < last_ns]
     calls.sort(key=lambda call: call.outer.start_ns)
     if labelled is not None:
         return calls, ()
-    return calls, _describe([call for call in calls if call.node], job, profile.notes)
+    traffic = [call for call in calls if call.node]
+    if outside := recorded - len(traffic):
+        profile.notes.append(f"{outside} calls lie outside the marked steps and are left out.")
+    if unseen := sum(not (call.kernels or call.worker) for call in traffic):
+        profile.notes.append(
+            f"{unseen} calls have no recorded work, so only the iteration's end waits for them."
+        )
+    return calls, _describe(traffic, job, profile.notes)
 
 
 def _nest(spans: list[Span]) -> list[Call]:
@@ -135,7 +145,7 @@ def _attach_kernels(calls: list[Call], profile: Profile, adopt: bool) -> list[Ca
     """Give calls the NCCL kernels launched inside them. Returns calls known by a kernel alone."""
     kernels: dict[int | None, list[Span]] = defaultdict(list)
     for span in profile.device:
-        if span.is_nccl_kernel:
+        if span.communicates:
             kernels[span.correlation].append(span)
     by_thread: dict[Hashable, list[Call]] = defaultdict(list)
     for call in calls:
@@ -175,6 +185,8 @@ def _describe(calls: list[Call], job: Job, notes: list[str]) -> tuple[ProcessGro
         assert call.node
         stream = call.kernels[0].lane if call.kernels else None
         group = _recorded_group(call.record, job)
+        if group is None and DIRECT_CALL.match(call.outer.name):
+            group = _smallest_group(job, notes)
         if group is None:
             size = _group_size(call) or size_on_stream.get(stream, job.world_size)
             group = ProcessGroup(
@@ -204,6 +216,16 @@ def _recorded_group(record: Mapping[str, Any], job: Job) -> ProcessGroup | None:
         if job.rank in members:
             return ProcessGroup(name, tuple(members))
     return None
+
+
+def _smallest_group(job: Job, notes: list[str]) -> ProcessGroup:
+    """All-reduces that bypass NCCL serve tensor parallelism, and do not record their group."""
+    listed = (ranks for ranks in job.group_ranks.values() if job.rank in ranks and len(ranks) > 1)
+    members = tuple(min(listed, key=len, default=range(job.world_size)))
+    notes.append(
+        f"All-reduces that bypass NCCL name no group; they take the smallest, of {len(members)}."
+    )
+    return ProcessGroup("direct", members)
 
 
 def _group_size(call: Call) -> int | None:
@@ -268,8 +290,13 @@ def _with_size(node: Node, call: Call, group: ProcessGroup, job: Job, notes: lis
         call.record if "dtype" in call.record else NO_ARGS,
         call.args_of("nccl:"),
         worker_args,
+        sizes.first_input(call.outer.args) if DIRECT_CALL.match(call.outer.name) else NO_ARGS,
     )
     found = next(filter(None, map(sizes.input_tensors, sources)), None)
+    if found is None and sizes.shapes(call.outer.args) and not (call.kernels or call.worker):
+        raise TraceError(
+            f"its {node.op} calls ran on none of NCCL, RCCL and gloo, so their sizes are unknown"
+        )
     if found is None:
         raise TraceError(f"its {node.op} calls have no sizes; {RECORD_SHAPES}")
     count, element_bytes = found

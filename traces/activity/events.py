@@ -3,9 +3,11 @@
 import re
 import sys
 from array import array
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import attrgetter
 from statistics import median
 from types import MappingProxyType
@@ -19,6 +21,12 @@ RUNTIME_CATEGORIES = {"cuda_runtime", "cuda_driver", "runtime"}
 HOST_CATEGORIES = {"cpu_op", "user_annotation", "operator"}
 COMMUNICATION_PREFIXES = ("c10d::", "nccl:", "gloo:", "record_param_comms")
 NCCL_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl)\w*Kernel", re.IGNORECASE)
+# All-reduces that bypass `torch.distributed`, and the kernels of these and of DeepEP.
+DIRECT_CALL = re.compile(r"(symm_mem|vllm)::\w*all_reduce")
+DIRECT_KERNEL = re.compile(
+    r"(multimem|one_shot|two_shot)_all_reduce|cross_device_reduce"
+    r"|::(internode|intranode)\w*::(dispatch|combine)\b"
+)
 RUNTIME_CALL = re.compile("Launch|Memcpy|Memset|Synchronize|WaitEvent|EventRecord|Free$")
 GRADIENT_READY = "autograd::engine::evaluate_function: torch::autograd::AccumulateGrad"
 GRADIENT_USERS = ("Optimizer.step#", "DistributedDataParallel.forward")
@@ -26,6 +34,7 @@ NO_ARGS: Mapping[str, Any] = MappingProxyType({})
 STUB_STEP_SHARE = 0.05
 
 by_start = attrgetter("start_ns")
+by_correlation = attrgetter("correlation")
 
 
 @dataclass(slots=True, eq=False)
@@ -36,10 +45,7 @@ class Span:
     lane: Hashable  # a host thread or a GPU stream
     correlation: int | None = None  # shared by a runtime call and the GPU work that it launched
     args: Mapping[str, Any] = field(default_factory=lambda: NO_ARGS)
-
-    @property
-    def is_nccl_kernel(self) -> bool:
-        return NCCL_KERNEL.match(self.name) is not None
+    communicates: bool = False  # a kernel, which also waits for other ranks
 
 
 @dataclass
@@ -60,7 +66,8 @@ class Profile:
     notes: list[str] = field(default_factory=list)
 
 
-def read_events(events: Iterable[Mapping[str, Any]], labels: Container[str]) -> Profile:
+def read_events(events: Iterable[Mapping[str, Any]], labels: Container[str] | None) -> Profile:
+    """With `labels`, the caller has seen the calls, and none that bypasses it communicates."""
     profile = Profile()
     for position, event in enumerate(events):
         try:
@@ -76,10 +83,16 @@ def read_events(events: Iterable[Mapping[str, Any]], labels: Container[str]) -> 
     profile.gradient_users.sort(key=by_start)
     profile.communication.sort(key=lambda span: (span.start_ns, -span.end_ns))
     _settle_steps(profile)
+    _restore_lost_launches(profile)
     return profile
 
 
-def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str]) -> None:
+@lru_cache(maxsize=4096)
+def _communicates(kernel: str, direct: bool) -> bool:
+    return bool(NCCL_KERNEL.match(kernel) or (direct and DIRECT_KERNEL.search(kernel)))
+
+
+def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str] | None) -> None:
     category, name = event.get("cat", "").lower(), event["name"]
     args = event.get("args") or NO_ARGS
     start_ns = round(event["ts"] * 1000)
@@ -88,6 +101,7 @@ def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str]) ->
     if category in DEVICE_CATEGORIES:
         stream = args.get("stream", thread)
         span = Span(sys.intern(name), start_ns, end_ns, stream, args.get("correlation"))
+        span.communicates = _communicates(name, labels is None)
         if "Collective name" in args:
             span.args = args
         profile.device.append(span)
@@ -100,7 +114,9 @@ def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str]) ->
     elif category in HOST_CATEGORIES:
         if name.startswith("aten::"):
             profile.operators[thread].extend((start_ns, end_ns))
-        elif name in labels or name.startswith(COMMUNICATION_PREFIXES):
+        elif name.startswith(COMMUNICATION_PREFIXES) or (
+            DIRECT_CALL.match(name) if labels is None else name in labels
+        ):
             profile.communication.append(Span(name, start_ns, end_ns, thread, args=args))
         elif name.startswith("ProfilerStep#"):
             profile.steps.append(Span(name, start_ns, end_ns, thread))
@@ -108,6 +124,21 @@ def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str]) ->
             profile.gradients.append(Span(GRADIENT_READY, start_ns, end_ns, thread))
         elif name.startswith(GRADIENT_USERS):
             profile.gradient_users.append(Span(name, start_ns, end_ns, thread))
+
+
+def _restore_lost_launches(profile: Profile) -> None:
+    """Older profilers miss launches through CUDA's driver, but number them with the other calls."""
+    lost = {span.correlation for span in profile.device if span.communicates and span.correlation}
+    lost.difference_update(call.correlation for call in profile.runtime)
+    if not lost:
+        return
+    calls = sorted((call for call in profile.runtime if call.correlation), key=by_correlation)
+    for correlation in sorted(lost):
+        # With no call before it, it was launched before the profile began.
+        if count := bisect_left(calls, correlation, key=by_correlation):
+            last = calls[count - 1]
+            profile.runtime.append(Span("Launch", last.end_ns, last.end_ns, last.lane, correlation))
+    profile.runtime.sort(key=by_start)
 
 
 def _settle_steps(profile: Profile) -> None:

@@ -58,6 +58,10 @@ def input_tensors(args: Mapping[str, Any]) -> tuple[int, int] | None:
     return sum(map(elements, shapes(args))), element_bytes(types[0])
 
 
+def first_input(args: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {"Input Dims": shapes(args)[:1], "Input type": args.get("Input type")}
+
+
 def scalars(args: Mapping[str, Any]) -> list[str]:
     """The operator's scalar arguments, as text; PyTorch 2.1 and later record them with shapes."""
     pairs = zip(args.get("Concrete Inputs", ()), args.get("Input type", ()), strict=False)

@@ -40,10 +40,18 @@ class Stream:
         return self.ends[-1:] + self.gates
 
 
-def follow_streams(profile: Profile, calls: list[Call]) -> Timeline:
+def follow_streams(profile: Profile, calls: list[Call], needs_every_kernel: bool) -> Timeline:
     if not profile.device and any(s.name.startswith("nccl:") for c in calls for s in c.spans):
         raise TraceError("it has NCCL calls but no GPU times; profile with ProfilerActivity.CUDA")
-    return _Walk(profile, calls).run()
+    walk = _Walk(profile, calls)
+    timeline = walk.run()
+    if needs_every_kernel and len(walk.unknown_kernels) >= len(profile.steps):
+        raise TraceError(
+            f"{len(walk.unknown_kernels)} kernels such as `{walk.unknown_kernels[0][:40]}` "
+            "communicate outside any recorded call, so their sizes are unknown; profile with "
+            "CUDA graphs off, and communicate through `torch.distributed`"
+        )
+    return timeline
 
 
 class _Walk:
@@ -69,7 +77,7 @@ class _Walk:
         self.unclaimed: list[tuple[Hashable, Moment]] = []  # that no stream has, with their own
         self.blind_waits = 0  # stream waits, for we know not what, since the last compute
         self.computed: dict[Hashable, Moment] = {}  # the last compute of each stream
-        self.unknown_kernels = 0
+        self.unknown_kernels: list[str] = []
         self.saw_blind_wait = False
 
     def run(self) -> Timeline:
@@ -191,7 +199,7 @@ class _Walk:
 
     def _run(self, span: Span, launch: Span) -> None:
         stream = self.streams[span.lane]
-        is_compute = not span.is_nccl_kernel
+        is_compute = not span.communicates
         before = stream.drained
         if not is_compute and not stream.gates:
             # NCCL's stream first waits for the caller's.
@@ -213,7 +221,7 @@ class _Walk:
     def _run_nccl(self, kernel: Span, start: Moment) -> Moment:
         calls = self.carried.get(kernel)
         if not calls:
-            self.unknown_kernels += 1
+            self.unknown_kernels.append(kernel.name)
             self.computed[kernel.lane] = replace(start, at_ns=max(start.at_ns, kernel.end_ns))
             return self.computed[kernel.lane]
         for call in calls:
@@ -259,7 +267,7 @@ class _Walk:
             notes.append("Waits for gloo are inferred from idle time; `testbed capture` sees them.")
         if self.unknown_kernels:
             notes.append(
-                f"{self.unknown_kernels} NCCL kernels match no call, as in a CUDA graph. "
+                f"{len(self.unknown_kernels)} NCCL kernels match no call, as in a CUDA graph. "
                 "Their sizes are unknown, so both their traffic and their time are left out."
             )
 
@@ -283,7 +291,7 @@ def _first_iteration_start_ns(profile: Profile, work: dict[Span, list[Span]]) ->
     firsts: dict[Hashable, tuple[Span, Span]] = {}  # per stream, the steps' first work and launch
     for launch, spans in work.items():
         for span in spans:
-            if launch.start_ns >= start_ns and not span.is_nccl_kernel:
+            if launch.start_ns >= start_ns and not span.communicates:
                 firsts.setdefault(span.lane, (span, launch))
     backlog_ends_ns = (
         span.end_ns
@@ -291,6 +299,6 @@ def _first_iteration_start_ns(profile: Profile, work: dict[Span, list[Span]]) ->
         if span.lane in firsts
         and span.start_ns < firsts[span.lane][0].start_ns
         and span.end_ns > firsts[span.lane][1].start_ns
-        and not span.is_nccl_kernel
+        and not span.communicates
     )
     return max(backlog_ends_ns, default=start_ns)
