@@ -39,7 +39,7 @@ SIGNATURES = {
     Kind.EXECUTION_JSON: rb'\s*\{.*"(nodes|workload_graph)"',
     # A length, then metadata that opens with its version or its `schema` attribute.
     Kind.CHAKRA: rb"[\x80-\xff]{0,4}[\x01-\x7f](\n[\x01-\x20]\d+\.\d|\x12.\n\x06schema)",
-    Kind.SIMAI: rb"\s*(HYBRID_[A-Z_]+|MICRO|DATA|MODEL)\s",
+    Kind.SIMAI: rb"\s*((HYBRID|DATA)_[A-Z_]+|MICRO|DATA|MODEL|DISTRIBUTED_INFERENCE)\s",
     Kind.AICB: rb"(?i)[^\0]*?\b(comm_type\b[^\n]*\bmsg_size|msg_size\b[^\n]*\bcomm_type)\b",
 }
 REFUSED = {

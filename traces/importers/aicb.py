@@ -11,7 +11,7 @@ from traces.activity.calls import operation
 from traces.graph import POINT_TO_POINT, Node, Trace, TraceError
 from traces.importers import files
 from traces.importers.assembly import checked_world_size, unpaired_message
-from traces.importers.workloads import Groups, amount
+from traces.importers.workloads import Groups, amount, stage_ranks
 
 MAX_NODES = 20_000_000
 ASSUMED_RANKS = 2
@@ -96,7 +96,7 @@ class _Job:
             raise TraceError(f"its {len(stages)} stages do not divide its {world_size} ranks")
 
     def operations(self, stage: _Stage, position: int) -> list[Node]:
-        """A stage's rows as nodes; a peer is still a distance in ranks."""
+        """A stage's rows as nodes; a peer is still a stage."""
         nodes: list[Node] = []
         for number, row in stage.rows:
             try:
@@ -131,21 +131,21 @@ class _Job:
             )
         if not 0 <= stage + step < self._stages:
             return None  # AICB skips these too
-        return Node(op, size_bytes=written_bytes, peer=step * self._stage_ranks)
+        return Node(op, size_bytes=written_bytes, peer=stage + step)
 
     def _shape(self, group: str, row: dict[str, str]) -> tuple[int, int]:
         """The group's size and stride."""
-        world_size, tensor, stage_ranks = self.groups.world_size, self._tensor, self._stage_ranks
+        world_size, tensor, width = self.groups.world_size, self._tensor, self._stage_ranks
         experts = self._sizes.get("ep", 1) or 1
         shapes = {
             "all": (world_size, 1),
             "tp": (tensor, 1),
-            "dp": (stage_ranks // tensor, tensor),
-            "pp": (self._stages, stage_ranks),
-            "embedding": (2, world_size - stage_ranks) if self._stages > 1 else (1, 0),
+            "dp": (width // tensor, tensor),
+            "pp": (self._stages, width),
+            "embedding": (2, world_size - width) if self._stages > 1 else (1, 0),
             "ep": (experts, tensor),
             "ep_tp": (experts * tensor, 1),
-            "ep_dp": (stage_ranks // tensor // experts, tensor * experts),
+            "ep_dp": (width // tensor // experts, tensor * experts),
         }
         if group not in shapes:
             raise TraceError(f"unknown comm_group {row['comm_group'][:40]!r}")
@@ -155,30 +155,24 @@ class _Job:
 
     def ranks(self, stages: list[list[Node]]) -> dict[int, tuple[Node, ...]]:
         if len(stages) == 1:
-            return {0: _chain(stages[0])}
+            return {0: _chain(stages[0], 0)}
         if sum(map(len, stages)) * self._stage_ranks > MAX_NODES:
             raise TraceError(f"more than {MAX_NODES:,} operations on all ranks; shorten it")
-        chains = [_chain(nodes) for nodes in stages]
-        ranks = {
-            rank: tuple(
-                replace(node, peer=rank + node.peer) if node.op in POINT_TO_POINT else node
-                for node in chains[rank // self._stage_ranks]
-            )
-            for rank in range(self.groups.world_size)
-        }
+        chains = [_chain(nodes, stage) for stage, nodes in enumerate(stages)]
+        ranks = stage_ranks(chains, self.groups.world_size)
         if fault := unpaired_message({**ranks}):
             raise TraceError(f"{fault}; the stages must come from one run of AICB")
         return ranks
 
 
-def _chain(operations: Sequence[Node]) -> tuple[Node, ...]:
+def _chain(operations: Sequence[Node], stage: int) -> tuple[Node, ...]:
     """Make each operation wait for the last. Receives are posted at once, so no send blocks."""
     nodes: list[Node] = []
     last: tuple[int, ...] = ()
     ordered = list(operations)
     for position, (first, second) in enumerate(pairwise(operations)):
         # These are one batch in Megatron-LM: the gradient may come only after the activation left.
-        if (first.op, second.op) == ("recv", "send") and first.peer == second.peer > 0:
+        if (first.op, second.op) == ("recv", "send") and first.peer == second.peer > stage:
             ordered[position : position + 2] = second, first
     for node in ordered:
         position = len(nodes)

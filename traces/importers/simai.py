@@ -3,93 +3,147 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from traces.activity.calls import operation
 from traces.graph import COLLECTIVES, Node, Trace, TraceError
 from traces.importers import files
 from traces.importers.assembly import checked_world_size
-from traces.importers.workloads import Groups, amount
+from traces.importers.simai_passes import Layer, Pass, Pipeline, Program
+from traces.importers.workloads import Groups, amount, stage_ranks
 
-POLICIES = ("HYBRID_TRANSFORMER_FWD_IN_BCKWD", "HYBRID_TRANSFORMER", "DATA", "MICRO")
 ROW_FIELDS = 12
-ASSUMED_REPLICAS = 2
+ASSUMED_GROUP_SIZE = 2
+# Replay takes no more nodes than this, over all ranks.
+MAX_REPLAYED_NODES = 1 << 25
+TENSOR, LAST_BOTTOM = "model_parallel_npu_group", "dlrm_last_bottom_layer"
+KEYS = (
+    *(TENSOR, LAST_BOTTOM, "all_gpus", "ep", "expert_parallel_npu_group"),
+    *("pp", "vpp", "ga", "pp_comm", "checkpoints", "checkpoint_initiates", "mode"),
+)
 
 
 @dataclass(frozen=True)
-class _Pass:
-    compute_ns: int
-    collective: Node | None
-    written_bytes: int
+class _Policy:
+    model_group: str = "tensor"  # of plain collectives in the forward and input-gradient passes
+    data_group: str = "data"  # and in the weight-gradient pass
+    overlaps_input_gradients: bool = False
 
 
-@dataclass(frozen=True)
-class _Layer:
-    forward: _Pass
-    input_gradient: _Pass
-    weight_gradient: _Pass
-    update_ns: int
+POLICIES = {
+    "HYBRID_TRANSFORMER_FWD_IN_BCKWD": _Policy(),
+    "HYBRID_TRANSFORMER": _Policy(),
+    "DATA": _Policy(),
+    "MICRO": _Policy(),
+    "MODEL": _Policy("all", "self", True),
+    "DISTRIBUTED_INFERENCE": _Policy("all", "self"),
+    "HYBRID_DLRM": _Policy("all", "all"),
+    "HYBRID_DLRM_ENHANCED": _Policy("all", "all"),
+    "HYBRID_DATA_MODEL": _Policy("tensor", "data", True),
+    "HYBRID_MODEL_DATA": _Policy("outer tensor", "inner data", True),
+    "HYBRID_CUSTOMIZED": _Policy("tensor", "data", True),  # each row names its own
+}
+# AICB writes an all-gather's output. The other policies are ASTRA-sim's, which writes its input.
+AICB_POLICIES = ("HYBRID_TRANSFORMER_FWD_IN_BCKWD", "MICRO")
+TWO_DIMENSIONAL = ("HYBRID_DATA_MODEL", "HYBRID_MODEL_DATA", "HYBRID_CUSTOMIZED")
+
+
+def _policy(name: str) -> _Policy:
+    if name not in POLICIES:
+        raise TraceError(f"the policy {name[:40]} is not one of {', '.join(POLICIES)}")
+    return POLICIES[name]
+
+
+def _settings(words: Sequence[str], notes: list[str]) -> dict[str, list[int]]:
+    """The numbers after each key. ASTRA-sim gives a DLRM's last bottom layer with no key."""
+    settings: dict[str, list[int]] = {}
+    key = LAST_BOTTOM
+    for word, following in zip(words, [*words[1:], "end"], strict=False):
+        if not word[0].isalpha():
+            settings.setdefault(key, []).append(amount(word, key))
+        elif (key := word.lower()) not in KEYS:
+            if close := get_close_matches(key, KEYS, 1):
+                raise TraceError(f"unknown key {word!r}; did you mean {close[0]}?")
+            notes.append(f"The key {word[:40]!r} on the first line is unknown, and ignored.")
+        elif following[0].isalpha():
+            raise TraceError(f"{word} needs a number")
+    return settings
 
 
 class _Layout:
-    """The header: how the ranks divide into tensor, data and expert groups."""
+    """The header: how the ranks divide into tensor, data and expert groups, and into stages."""
 
     def __init__(self, header: str, notes: list[str]) -> None:
-        policy = header.split()[0]
-        if policy not in POLICIES:
-            raise TraceError(f"the policy {policy} is not one of {', '.join(POLICIES)}")
-        written = dict(re.findall(r"(\w+)\s*:\s*(\S+)", header))
-
-        def setting(key: str, default: int) -> int:
-            return amount(written.get(key, "0"), key) or default
-
-        tensor, stages = setting("model_parallel_NPU_group", 1), setting("pp", 1)
-        experts = setting("ep", 1)
-        least = tensor * stages * max(experts, ASSUMED_REPLICAS)
-        self.groups = Groups(checked_world_size(setting("all_gpus", least)))
+        self.name, *words = re.split(r"[\s:]+", header.strip().rstrip(":"))
+        self.policy = _policy(self.name)
+        self.settings = _settings(words, notes)
+        tensor, stages = self._setting(TENSOR), self._setting("pp")
+        if TENSOR not in self.settings and self.name in TWO_DIMENSIONAL:
+            tensor = ASSUMED_GROUP_SIZE
+            notes.append(
+                f"No model-parallel size is given, so it is {tensor}. "
+                "Add `model_parallel_NPU_group: N` to the first line."
+            )
+        experts = self._setting("ep", self._setting("expert_parallel_npu_group"))
+        least = tensor * stages * max(experts, ASSUMED_GROUP_SIZE)
+        self.groups = Groups(checked_world_size(self._setting("all_gpus", least)))
         replicas, left_over = divmod(self.groups.world_size, tensor * stages)
         if left_over:
             raise TraceError("all_gpus must be a multiple of model_parallel_NPU_group times pp")
         self._shapes = {
+            "all": (tensor * replicas, 1),
+            "self": (1, 1),
             "tensor": (tensor, 1),
             "data": (replicas, tensor),
+            "inner data": (replicas, 1),
+            "outer tensor": (tensor, replicas),
             "EP": (experts, tensor),
             "DP_EP": (replicas // experts, tensor * experts),
         }
-        if "all_gpus" not in written:
+        self.pipeline = Pipeline(
+            stages, self._setting("vpp"), self._setting("ga"), self._setting("pp_comm", 0)
+        )
+        if "all_gpus" not in self.settings:
             notes.append(
                 f"No GPU count is given, so it is {least}, the least with data parallelism. "
                 "Add `all_gpus: N` to the first line."
             )
-        if stages > 1:
-            notes.append(
-                "Every pipeline stage replays the same rows; no message passes between them."
-            )
-        if setting("checkpoints", 0):
-            notes.append("The forward passes that checkpoints would repeat are not replayed.")
+        if stages > 1 and not self.pipeline.message_bytes:
+            notes.append("Pipeline messages are empty. Add `pp_comm: BYTES` to the first line.")
+        if "DLRM" in self.name and LAST_BOTTOM not in self.settings:
+            raise TraceError("a DLRM needs `DLRM_LAST_BOTTOM_LAYER: N`")
 
-    def read_pass(self, fields: Sequence[str], plain_group: str) -> _Pass:
+    def _setting(self, key: str, default: int = 1) -> int:
+        return self.settings.get(key, [0])[0] or default
+
+    def _read_pass(self, fields: Sequence[str], plain_group: str) -> Pass:
         compute_ns, written_bytes = amount(fields[0], "a time"), amount(fields[2], "a size")
         name, _, suffix = fields[1].upper().partition("_")
         if name == "NONE":
-            return _Pass(compute_ns, None, 0)
+            return Pass(compute_ns, None, 0)
         op, group = operation(name), suffix or plain_group
         if op is None or op not in COLLECTIVES or group not in self._shapes:
             raise TraceError(
                 f"unknown collective {fields[1][:40]!r}; write NONE, ALLREDUCE, ALLGATHER, "
                 "REDUCESCATTER, ALLTOALL or BROADCAST, with _EP or _DP_EP for expert groups"
             )
-        node = self.groups.collective(op, written_bytes, group, *self._shapes[group])
-        return _Pass(compute_ns, node, written_bytes)
+        size, stride = self._shapes[group]
+        pieces = size if op == "all_gather" and self.name not in AICB_POLICIES else 1
+        node = self.groups.collective(op, written_bytes * pieces, group, size, stride)
+        return Pass(compute_ns, node, written_bytes)
 
-    def read_layer(self, line: str) -> _Layer:
+    def read_layer(self, line: str) -> Layer:
         fields = line.split()
-        if len(fields) != ROW_FIELDS:
-            raise TraceError(f"it has {len(fields)} fields, not {ROW_FIELDS}")
-        return _Layer(
-            self.read_pass(fields[2:5], "tensor"),
-            self.read_pass(fields[5:8], "tensor"),
-            self.read_pass(fields[8:11], "data"),
+        names_policy = self.name == "HYBRID_CUSTOMIZED"
+        if len(fields) != ROW_FIELDS + names_policy:
+            raise TraceError(f"it has {len(fields)} fields, not {ROW_FIELDS + names_policy}")
+        policy = _policy(fields[-1]) if names_policy else self.policy
+        return Layer(
+            fields[0],
+            self._read_pass(fields[2:5], policy.model_group),
+            self._read_pass(fields[5:8], policy.model_group),
+            self._read_pass(fields[8:11], policy.data_group),
             amount(fields[11], "the update time"),
         )
 
@@ -109,6 +163,8 @@ def read_simai(path: Path) -> Trace:
             for row in rows[:declared]:
                 number, line = row
                 layers.append(layout.read_layer(line))
+            number = lines[0][0]
+            ranks = _ranks(layout, _with_recomputation(layers, layout.settings), notes)
         except TraceError as error:
             raise TraceError(f"line {number}: {error}") from None
     if len(rows) > declared:
@@ -126,34 +182,62 @@ def read_simai(path: Path) -> Trace:
     return Trace(
         groups.world_size,
         tuple(groups.listed),
-        {0: _iteration(layers)},
+        ranks,
         origin=files.origin("SimAI workload", [path]) | {"bytes_as_written": str(written_bytes)},
         notes=tuple(notes),
     )
 
 
-def _iteration(layers: list[_Layer]) -> tuple[Node, ...]:
-    """Forward, then backward. Only the collectives of weight gradients overlap with compute."""
-    nodes: list[Node] = []
+def _with_recomputation(layers: list[Layer], settings: dict[str, list[int]]) -> list[Layer]:
+    """An initiating row first repeats the forward passes since the checkpoint before it."""
+    # Each list starts with its length.
+    checkpoints = settings.get("checkpoints", [])[1:]
+    layers = list(layers)
+    for row in settings.get("checkpoint_initiates", [])[1:]:
+        first = max((saved for saved in checkpoints if saved <= row), default=None)
+        if first is None or row >= len(layers):
+            raise TraceError(f"checkpoint_initiates names {row}, which is no row past a checkpoint")
+        layers[row] = replace(layers[row], recomputed=[one.forward for one in layers[first:row]])
+    return layers
 
-    def add(node: Node, after: tuple[int, ...]) -> tuple[int, ...]:
-        if node.op == "compute" and not node.duration_ns:
-            return after
-        nodes.append(replace(node, after=after))
-        return (len(nodes) - 1,)
 
-    def add_blocking(one: _Pass, after: tuple[int, ...]) -> tuple[int, ...]:
-        after = add(Node("compute", duration_ns=one.compute_ns), after)
-        return add(one.collective, after) if one.collective else after
+def _ranks(layout: _Layout, layers: list[Layer], notes: list[str]) -> dict[int, tuple[Node, ...]]:
+    nodes, pipeline = _without_pipeline(layout, layers), layout.pipeline
+    world_size = layout.groups.world_size
+    if pipeline.stages == 1:
+        return {0: nodes}
+    if len(nodes) * world_size > MAX_REPLAYED_NODES:
+        notes.append(
+            "The job is too large to replay, so the trace holds one stage and no pipeline "
+            "messages. Lower `all_gpus` or `ga`."
+        )
+        return {0: nodes}
+    if (
+        pipeline.chunks * max(pipeline.microbatches, pipeline.stages) * world_size
+        > MAX_REPLAYED_NODES
+    ):
+        raise TraceError("too many pipeline messages to replay; lower `vpp`, `ga` or `all_gpus`")
+    programs = [Program(layout.policy.overlaps_input_gradients) for _ in range(pipeline.stages)]
+    for stage, program in enumerate(programs):
+        program.stage(layers, pipeline, stage)
+    notes.append(
+        f"Every stage runs the same rows, as {pipeline.microbatches} microbatches in "
+        f"{pipeline.chunks} chunks, alternating forward and backward passes as Megatron-LM does."
+    )
+    return stage_ranks([program.finish() for program in programs], world_size)
 
-    last: tuple[int, ...] = ()
-    updates: list[int] = []
-    for layer in layers:
-        last = add_blocking(layer.forward, last)
-    for layer in reversed(layers):
-        last = add_blocking(layer.input_gradient, last)
-        last = add(Node("compute", duration_ns=layer.weight_gradient.compute_ns), last)
-        if layer.weight_gradient.collective:
-            reduced = add(layer.weight_gradient.collective, last)
-            updates += add(Node("compute", duration_ns=layer.update_ns, name="update"), reduced)
-    return (*nodes, Node("iteration_end", (*updates, *last)))
+
+def _without_pipeline(layout: _Layout, layers: list[Layer]) -> tuple[Node, ...]:
+    program = Program(layout.policy.overlaps_input_gradients)
+    if "DLRM" in layout.name:
+        last_bottom = layout.settings[LAST_BOTTOM][0]
+        if last_bottom >= len(layers) - 1:
+            raise TraceError(f"the last bottom layer is {last_bottom}, which leaves no top layer")
+        program.data_parallel(layers, last_bottom)
+    elif layout.name == "DATA":
+        program.data_parallel(layers, None)
+    else:
+        program.forward(layers)
+        if layout.name != "DISTRIBUTED_INFERENCE":
+            program.backward(layers)
+    return program.finish()

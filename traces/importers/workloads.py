@@ -1,8 +1,10 @@
 """What SimAI's text workloads and AICB's CSV workloads share."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 
-from traces.graph import Group, Node, Op, TraceError
+from traces.graph import POINT_TO_POINT, Group, Node, Op, TraceError
 from traces.importers.assembly import tile
 
 MAX_AMOUNT = 1 << 60
@@ -16,6 +18,19 @@ def amount(text: str, what: str) -> int:
     except InvalidOperation:
         pass
     raise TraceError(f"{what} is {text[:40]!r}; write a plain number, 0 or more")
+
+
+def stage_ranks(stages: Sequence[Sequence[Node]], world_size: int) -> dict[int, tuple[Node, ...]]:
+    """Every rank's nodes, from those of each pipeline stage, whose peers are stages."""
+    width = world_size // len(stages)
+    return {
+        stage * width + place: tuple(
+            replace(node, peer=node.peer * width + place) if node.op in POINT_TO_POINT else node
+            for node in nodes
+        )
+        for stage, nodes in enumerate(stages)
+        for place in range(width)
+    }
 
 
 class Groups:
