@@ -6,12 +6,14 @@ from traces.importers import import_trace
 from traces.importers.chakra_schema import ChakraNode, Metadata
 from traces.summary import critical_path_ns, summarise
 
-VALUE_FIELD = {int: "value_13", str: "value_29"}
+VALUE_FIELD = {int: "value_13", str: "value_29", dict: "value_28"}
 
 
-def node(identifier, kind, after=(), duration_us=0, **facts):
-    attributes = [{"name": name, VALUE_FIELD[type(v)]: v} for name, v in facts.items()]
+def node(identifier, kind, after=(), duration_us=0, name="", tensors=(), **facts):
+    attributes = [{"name": key, VALUE_FIELD[type(v)]: v} for key, v in facts.items()]
     return ChakraNode(
+        name=name,
+        inputs={"values": str([[1, *tensor, 4, "cuda:0"] for tensor in tensors])},
         id=identifier,
         type=kind,
         data_dependencies=after,
@@ -36,11 +38,43 @@ def test_dependencies_give_the_overlap(tmp_path):
     assert critical_path_ns(graph, {position: 100_000}) == [115_000]
 
 
-def test_named_groups_hold_the_ranks_that_use_them(tmp_path):
+@pytest.mark.parametrize(
+    ("kernel", "step_us"),
+    [
+        ({"tensors": [(9, 50, 10)]}, 110),
+        ({"tensors": [(9, 100, 10), (7, 0, 100)]}, 100),
+        ({"stream": 20}, 110),
+    ],
+    ids=["its-output", "other-memory", "its-stream"],
+)
+def test_a_captured_kernel_waits_for_a_collective_that_it_needs(tmp_path, kernel, step_us):
+    piece, whole = (8, 0, 50), (9, 0, 100)  # storage, offset, elements
+    nodes = (
+        node(1, 4, name="c10d::_allgather_base_", tensors=[whole, piece], is_cpu_op=1),
+        node(2, 7, [1], tensors=[piece], comm_type=2, comm_size=200, stream=20),
+        node(3, 4, [1], 10, **{"stream": 7} | kernel),
+    )
+    graph = import_trace([write(tmp_path / "job.0.et", *nodes)]).first_rank
+    position = [n.op for n in graph].index("all_gather")
+    assert critical_path_ns(graph, {position: 100_000}) == [step_us * 1000]
+
+
+def test_compute_given_as_work_takes_the_slower_of_arithmetic_and_memory(tmp_path):
+    nodes = (
+        node(1, 4, num_ops=312 * 10**9, tensor_size=1000),
+        node(2, 4, num_ops=1000, tensor_size=2039 * 10**4),
+        node(3, 7, comm_type=0, comm_size=8),
+    )
+    trace = import_trace([write(tmp_path / "job.0.et", *nodes)])
+    assert critical_path_ns(trace.first_rank, {}) == [1_000_000 + 10_000]
+    assert any("A100" in note for note in trace.notes)
+
+
+@pytest.mark.parametrize("attribute", ["pg_name", "comm_group"])
+def test_named_groups_hold_the_ranks_that_use_them(tmp_path, attribute):
     for rank in range(4):
-        write(
-            tmp_path / f"job.{rank}.et", node(0, 7, comm_type=2, comm_size=8, pg_name=str(rank % 2))
-        )
+        group = {attribute: str(rank % 2)}
+        write(tmp_path / f"job.{rank}.et", node(0, 7, comm_type=2, comm_size=8, **group))
     assert [group.sets for group in import_trace([tmp_path]).groups] == [((0, 2),), ((1, 3),)]
 
 
@@ -60,6 +94,13 @@ def test_listed_groups_give_the_world_size(tmp_path):
         ([node(1, 7, comm_type=0)], "no `comm_size`"),
         ([node(1, 7, comm_type=40, comm_size=1)], "unknown `comm_type`"),
         ([node(1, 5, comm_dst=1, comm_size=1)], "both ends"),
+        (
+            [
+                node(at, 7, comm_type=0, comm_size=1, involved_dim={"values": [at == 1, at == 2]})
+                for at in (1, 2)
+            ],
+            "different network dimensions",
+        ),
     ],
 )
 def test_bad_graphs_are_refused(tmp_path, nodes, message):

@@ -18,8 +18,9 @@ from traces.graph import COLLECTIVES, POINT_TO_POINT, Node, Op, Trace, TraceErro
 from traces.importers import files
 from traces.importers.assembly import RankGraph, assemble, checked_world_size
 from traces.importers.chakra_schema import ChakraNode, Metadata, attributes
+from traces.importers.chakra_tensors import BusyMemory, Extent, extents
 
-SEND, RECEIVE, COLLECTIVE = 5, 6, 7
+COMPUTE, SEND, RECEIVE, COLLECTIVE = 4, 5, 6, 7
 COMM_TYPES: dict[Any, Op] = {
     0: "all_reduce",
     1: "reduce",
@@ -33,15 +34,20 @@ COMM_TYPES: dict[Any, Op] = {
     9: "barrier",
 }
 HOST = "host"
+# An A100 80GB's peaks, for compute that is given as work and not as time.
+OPERATIONS_PER_NS, MEMORY_BYTES_PER_NS = 312_000, 2_039
 
 
 @dataclass(slots=True)
 class _Task:
     node: Node
     lane: object  # compute on one lane runs one task at a time
+    names_stream: bool  # older converters give only the thread that launched the work
     group_name: str
     data_dependencies: tuple[int, ...]
     control_dependencies: tuple[int, ...]
+    memory: frozenset[Extent]  # of GPU work, and of the host's communication calls
+    dimensions: frozenset[int] | None  # of ASTRA-sim's network, that a collective spans
 
 
 @dataclass
@@ -114,14 +120,25 @@ def _task(message: Any, notes: list[str]) -> _Task:
     # The host side of a GPU collective has the same type, and is only the launch.
     if message.type in (SEND, RECEIVE, COLLECTIVE) and not on_host:
         node = _communication(message, facts)
-    elif not message.duration_us and facts.get("num_ops"):
-        notes.append("Some compute has an operation count but no duration; it takes no time.")
+    elif message.type == COMPUTE and not message.duration_us and "num_ops" in facts:
+        computing_ns = int(facts["num_ops"]) // OPERATIONS_PER_NS
+        moving_ns = int(facts.get("tensor_size", 0)) // MEMORY_BYTES_PER_NS
+        node = Node("compute", duration_ns=max(computing_ns, moving_ns))
+        notes.append(
+            "Compute is given as work, not time, so it runs at an A100's peak of 312 TFLOP/s or "
+            "2,039 GB/s, whichever is slower. Set the job's `compute_scale` for another GPU."
+        )
+    uses_memory = not on_host or message.name.startswith("c10d::")
+    flags = getattr(facts.get("involved_dim"), "values", None)
     return _Task(
         node,
         HOST if on_host else facts.get("stream", facts.get("tid")),
-        str(facts.get("pg_name", "")),
+        "stream" in facts,
+        str(facts.get("pg_name", facts.get("comm_group", ""))),
         tuple(message.data_dependencies),
         tuple(message.control_dependencies),
+        extents(message.inputs.values + message.outputs.values if uses_memory else ""),
+        frozenset(at for at, is_spanned in enumerate(flags) if is_spanned) if flags else None,
     )
 
 
@@ -161,10 +178,18 @@ def _groups(
 ) -> dict[int, dict[str, ProcessGroup]]:
     """Each rank's groups by name. Members that are not listed are the ranks that use the name."""
     users: dict[str, dict[int, None]] = defaultdict(dict)
+    spans = set()
     for rank, source in sorted(sources.items()):
         for task in source.tasks.values():
             if task.node.op in COLLECTIVES:
                 users[task.group_name][rank] = None
+                if task.dimensions and not task.group_name:
+                    spans.add(task.dimensions)
+    if len(spans) > 1:
+        raise TraceError(
+            "its collectives span different network dimensions (`involved_dim`), whose sizes it "
+            "does not give; name each group with `pg_name`, or import the text workload"
+        )
     groups: dict[int, dict[str, ProcessGroup]] = defaultdict(dict)
     for name, ranks in users.items():
         is_known = name and len(sources) == world_size
@@ -184,9 +209,15 @@ def _graph(source: _RankFile, groups: dict[str, ProcessGroup], notes: list[str])
     ends: dict[int, Moment] = {}
     lanes: dict[object, Moment] = {}
     last_kernel = timeline.start
+    busy = BusyMemory()
+    call_memory: frozenset[Extent] = frozenset()  # a kernel may list only its call's inputs
     for identifier, dependencies in _in_order(source, is_captured, notes):
         task = source.tasks[identifier]
         node, before = task.node, [ends[earlier] for earlier in dependencies]
+        if task.lane == HOST:
+            call_memory = task.memory or call_memory
+        else:
+            before += busy.freed(task.memory)
         if node.op == "compute":
             start = timeline.latest([*before, lanes.get(task.lane, timeline.start)])
             end = lanes[task.lane] = start.until(start.at_ns + node.duration_ns)
@@ -199,13 +230,20 @@ def _graph(source: _RankFile, groups: dict[str, ProcessGroup], notes: list[str])
                 node = replace(node, group=positions[task.group_name])
             if node.op in ("broadcast", "reduce", "gather", "scatter"):
                 notes.append("Chakra records no roots; each is its group's first rank.")
-            start = timeline.latest([*before, last_kernel] if is_captured else before)
+            if is_captured:
+                before += [last_kernel, lanes.get(task.lane, last_kernel)]
+            start = timeline.latest(before)
             end = timeline.communicate(node, start, 0, 0)
+        if is_captured and node.op != "compute":
+            busy.hold(task.memory | call_memory, end)
+            call_memory = frozenset()
+            if task.names_stream:
+                lanes[task.lane] = end
         ends[identifier] = end
     if is_captured:
         notes.append(
-            "Chakra's converter drops stream order: each collective is taken to follow the "
-            "kernel listed before it. The PyTorch profiler's own files keep the order."
+            "Chakra's converter drops waits between streams. Each collective follows the kernel "
+            "launched before it, and holds up the kernels that use its tensors or its stream."
         )
     timeline.end_iteration(timeline.latest(ends.values()))
     return RankGraph(timeline.nodes, list(groups.values()))

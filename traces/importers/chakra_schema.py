@@ -35,11 +35,13 @@ def _declare() -> tuple[Any, Any]:
 
     file = descriptor_pb2.FileDescriptorProto(name="chakra.proto", syntax="proto3")
     values = [one(f"value_{n}", n, kind, oneof_index=0) for n, kind in VALUE_FIELDS.items()]
+    values.append(one("value_28", 28, Field.TYPE_MESSAGE, type_name=".Flags", oneof_index=0))
+    file.message_type.add(name="Flags", field=[many("values", 1, Field.TYPE_BOOL)])
     attribute = file.message_type.add(
         name="Attribute", field=[one("name", 1, Field.TYPE_STRING), *values]
     )
     attribute.oneof_decl.add(name="value")
-    file.message_type.add(name="Inputs", field=[one("values", 1, Field.TYPE_STRING)])
+    file.message_type.add(name="Arguments", field=[one("values", 1, Field.TYPE_STRING)])
     file.message_type.add(
         name="Metadata",
         field=[one("version", 1, Field.TYPE_STRING), message("attributes", 2, "Attribute")],
@@ -53,7 +55,8 @@ def _declare() -> tuple[Any, Any]:
             many("control_dependencies", 4, Field.TYPE_UINT64),
             many("data_dependencies", 5, Field.TYPE_UINT64),
             one("duration_us", 7, Field.TYPE_UINT64),
-            message("inputs", 8, "Inputs", one),
+            message("inputs", 8, "Arguments", one),
+            message("outputs", 9, "Arguments", one),
             message("attributes", 10, "Attribute"),
         ],
     )
