@@ -160,3 +160,20 @@ def test_a_real_gloo_job_on_loopback(tmp_path, run_gloo_job, ranks):
         sent_bytes = sum(size for op, size in iteration if op == "send")
         assert sent_bytes == pytest.approx(ring_bytes, rel=0.01)
         assert iteration[0][0] == "compute" and iteration[0][1] > 100
+
+
+def test_roce_v1_gives_what_v2_does(tmp_path):
+    def as_v1(data):
+        ip, transport = Ether(data)[IP], data[14 + 20 + 8 :]
+        route = IPv6(src=f"::ffff:{ip.src}", dst=f"::ffff:{ip.dst}", nh=0x1B) / transport
+        return data[:12] + b"\x89\x15" + bytes(route)
+
+    expected = import_trace([write(tmp_path / "job.pcap", training())])
+    mixed = [(at, as_v1(data) if at % 3 else data) for at, data in training()]
+    assert import_trace([write(tmp_path / "job.pcap", mixed)]) == expected
+
+
+def test_another_transport_is_named(tmp_path):
+    xrc = [(at, data[:42] + b"\xa7" + data[43:]) for at, data in training()]
+    with pytest.raises(TraceError, match="such as XRC"):
+        import_trace([write(tmp_path / "job.pcap", xrc)])

@@ -1,4 +1,4 @@
-"""Stream the new payload of RoCEv2 and TCP packets out of capture files.
+"""Stream the new payload of RoCE and TCP packets out of capture files.
 
 Scapy reads the files. Its dissectors are far too slow for training traffic, so the few header
 fields that matter are unpacked here. Lengths come from the headers, never from what was captured.
@@ -31,20 +31,25 @@ LINK_HEADERS = {
     276: (0, 20),  # Linux cooked, version 2
 }
 VLAN_TYPES = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")
-IP_TYPES = (b"\x08\x00", b"\x86\xdd")
-TCP, UDP, TCP_SYN, ROCE_PORT = 6, 17, 0x02, 4791
+# RoCEv1, the last, has a routing header laid out as IPv6's.
+IP_TYPES = (b"\x08\x00", b"\x86\xdd", b"\x89\x15")
+MAPPED_IPV4 = bytes(10) + b"\xff\xff"
+TCP, UDP, ROCE_V1, TCP_SYN, ROCE_PORT = 6, 17, 0x1B, 0x02, 4791
+UDP_BYTES = 8
 IPV4 = Struct("!BxH2xHxB2x4s4s")  # header length, length, fragment, protocol, addresses
 IPV6 = Struct("!4xHBx16s16s")  # payload length, protocol, addresses
 TCP_HEADER = Struct("!HHI4xBB")  # ports, sequence number, header length, flags
 UDP_HEADER = Struct("!2xHH")  # destination port, length
 BTH = Struct("!BB2xII")  # opcode, pad count, queue pair, sequence number
-ROCE_OVERHEAD_BYTES = 8 + 12 + 4  # UDP, BTH, ICRC
+ROCE_OVERHEAD_BYTES = 12 + 4  # BTH, ICRC
 # The connected opcodes that carry data, and the bytes of their extension headers.
 SENDS = {0x00: 0, 0x01: 0, 0x02: 0, 0x03: 4, 0x04: 0, 0x05: 4, 0x16: 4, 0x17: 4}
 WRITES = {0x06: 16, 0x07: 0, 0x08: 0, 0x09: 4, 0x0A: 16, 0x0B: 20}
 READ_RESPONSES = {0x0D: 4, 0x0E: 0, 0x0F: 4, 0x10: 4}
 EXTENSION_BYTES = SENDS | WRITES | READ_RESPONSES
 UNRELIABLE_CONNECTED = 0x20
+# By an opcode's top three bits: reliable datagram, XRC and the vendors' own.
+UNREAD_TRANSPORTS = (2, 5, 6, 7)
 MAX_AWAITED_PACKETS = 1 << 16
 
 
@@ -69,6 +74,7 @@ class Payloads:
 
     repeated_packets: int = 0
     short_packets: int = 0
+    unread_packets: int = 0
     _next_byte: dict[Flow, int] = field(default_factory=dict)
     _next_packet: dict[tuple[Flow, bool], int] = field(default_factory=dict)
     _awaited: dict[tuple[Flow, bool], set[int]] = field(default_factory=dict)
@@ -100,6 +106,7 @@ class Payloads:
             length -= header_bytes
         else:
             length, protocol, source, destination = IPV6.unpack_from(frame, at)
+            source, destination = (end.removeprefix(MAPPED_IPV4) for end in (source, destination))
             header_bytes = IPV6.size
         at += header_bytes
         if length <= 0:  # segmentation offload leaves the length of a large packet at zero
@@ -112,14 +119,18 @@ class Payloads:
                 return None
             return flow, self._new_tcp_bytes(flow, sequence, length - (words >> 4) * 4)
         if protocol == UDP and UDP_HEADER.unpack_from(frame, at)[0] == ROCE_PORT:
-            opcode, flags, queue_pair, sequence = BTH.unpack_from(frame, at + 8)
-            opcode &= ~UNRELIABLE_CONNECTED
-            flow = Flow(source, destination, None, queue_pair & 0xFFFFFF)
-            # Responses to reads are numbered by the other side.
-            counter = (flow, opcode in READ_RESPONSES)
-            if opcode in EXTENSION_BYTES and self._is_new_packet(counter, sequence & 0xFFFFFF):
-                padding = flags >> 4 & 3
-                return flow, length - ROCE_OVERHEAD_BYTES - EXTENSION_BYTES[opcode] - padding
+            at, length = at + UDP_BYTES, length - UDP_BYTES
+        elif protocol != ROCE_V1:
+            return None
+        opcode, flags, queue_pair, sequence = BTH.unpack_from(frame, at)
+        self.unread_packets += opcode >> 5 in UNREAD_TRANSPORTS
+        opcode &= ~UNRELIABLE_CONNECTED
+        flow = Flow(source, destination, None, queue_pair & 0xFFFFFF)
+        # Responses to reads are numbered by the other side.
+        counter = (flow, opcode in READ_RESPONSES)
+        if opcode in EXTENSION_BYTES and self._is_new_packet(counter, sequence & 0xFFFFFF):
+            padding = flags >> 4 & 3
+            return flow, length - ROCE_OVERHEAD_BYTES - EXTENSION_BYTES[opcode] - padding
         return None
 
     def _new_tcp_bytes(self, flow: Flow, sequence: int, size_bytes: int) -> int:

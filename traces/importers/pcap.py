@@ -31,8 +31,13 @@ class _Burst:
 def read_captures(paths: Sequence[Path]) -> Trace:
     payloads = Payloads()
     bursts = _bursts(payloads.read(paths))
+    if payloads.unread_packets > sum(burst.packets for burst in bursts):
+        raise TraceError(
+            f"{paths[0]}: most of its RoCE packets use a transport that is not read, such as XRC "
+            "or DC; run the job over reliable or unreliable connections, as NCCL does"
+        )
     if not bursts:
-        fix = "capture the job's interface while it trains"
+        fix = f"capture the job's interface while it sends payloads of {MIN_DATA_BYTES} B or more"
         if payloads.short_packets:
             fix = "its headers are cut off, so capture 128 bytes a packet (`tcpdump -s 128`)"
         raise TraceError(f"{paths[0]}: it holds no RoCEv2 or TCP data; {fix}")
@@ -111,6 +116,7 @@ def _packet_notes(payloads: Payloads, file_count: int) -> list[str]:
         "packets were resent or seen twice; their bytes count once": payloads.repeated_packets,
         "RoCEv2 packets were never seen, so their bytes are missing": payloads.missed_packets,
         "packets end inside their headers and are left out; use `-s 128`": payloads.short_packets,
+        "RoCE packets are of XRC or DC, say, and are left out": payloads.unread_packets,
         "files are merged by their time stamps, so their clocks must agree": merged_files,
     }
     return [f"{count:,} {text}." for text, count in counts.items() if count]
