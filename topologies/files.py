@@ -1,5 +1,6 @@
 """Topology files of the HPCC simulator and of SimAI."""
 
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -16,17 +17,21 @@ from topologies.fabric import (
 )
 from topologies.rows import Row, declared_rows, next_row, read_rows
 
-_PREFIXES = {"": -9, "k": -6, "K": -6, "M": -3, "G": 0, "T": 3}
-# As in ns-3, "b" is a bit and "B" a byte.
+_PREFIXES = {"": -9, "k": -6, "K": -6, "M": -3, "G": 0, "g": 0, "T": 3}
+# As in ns-3, "b" is a bit, "B" a byte, and a bare number is in bits per second.
 _GBPS = {
     prefix + unit: Decimal(bits).scaleb(exponent)
-    for unit, bits in (("bps", 1), ("b/s", 1), ("Bps", 8), ("B/s", 8))
+    for unit, bits in (("", 1), ("bps", 1), ("b/s", 1), ("bit/s", 1), ("Bps", 8), ("B/s", 8))
     for prefix, exponent in _PREFIXES.items()
 }
 _MICROSECONDS = {
     unit: Decimal(1).scaleb(exponent)
     for unit, exponent in (("s", 6), ("ms", 3), ("us", 0), ("ns", -3), ("ps", -6))
 }
+_PLAIN_HEADER = "nodes switches links"
+_SIMAI_HEADER = "nodes gpus_per_server nvswitches switches links gpu"
+# PowerTCP's and Reverie's forks of the HPCC simulator. Their links repeat the two rates.
+_FORK_HEADERS = {4: "nodes switches tors links", 6: "nodes switches tors links rate rate"}
 
 
 def read_topology(path: str | Path) -> Fabric:
@@ -34,14 +39,16 @@ def read_topology(path: str | Path) -> Fabric:
     path = Path(path)
     rows = read_rows(path)
     header = next_row(rows, path, "'nodes switches links'")
-    simai = len(header.fields) == 6
-    header.expect(
-        "nodes gpus_per_server nvswitches switches links gpu" if simai else "nodes switches links"
-    )
+    layout = _FORK_HEADERS.get(len(header.fields), _PLAIN_HEADER)
+    # SimAI's last field names a GPU, such as A100 or 4090; Reverie's is in bits per second.
+    if simai := len(header.fields) == 6 and not re.fullmatch(r"\d{7,}(\.0)?", header.fields[5]):
+        layout = _SIMAI_HEADER
+    header.expect(layout)
+    column = layout.split().index
     nodes = header.integer(0, "the node count", 2, MAX_NODES)
     nvswitch_count = header.integer(2, "the NVSwitch count", 0, nodes) if simai else 0
-    switch_count = header.integer(3 if simai else 1, "the switch count", 0, nodes)
-    link_count = header.integer(4 if simai else 2, "the link count", 1, MAX_LINKS)
+    switch_count = header.integer(column("switches"), "the switch count", 0, nodes)
+    link_count = header.integer(column("links"), "the link count", 1, MAX_LINKS)
 
     switches = _read_switch_ids(rows, path, nvswitch_count + switch_count, nodes)
     nvswitches = set(switches[:nvswitch_count])
@@ -103,6 +110,8 @@ def _read_link(row: Row, nodes: int) -> Link:
     a, b = (row.integer(index, "a node id", 0, nodes - 1) for index in (0, 1))
     if a == b:
         raise row.error(f"the link joins node {a} to itself")
+    if row.fields[2].replace(".", "", 1).isdecimal() and float(row.fields[2]) < MIN_RATE_GBPS * 1e9:
+        raise row.error(f"write the rate with a unit, such as {row.fields[2][:20]}Gbps")
     return Link(
         a,
         b,

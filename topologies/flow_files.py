@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ MAX_FLOWS = 5_000_000
 MAX_FLOW_BYTES = 10**15
 MAX_START_S = 1_000_000
 
+_CONWEAVE_PORT = 100
 _PATH_COLUMNS = ["flow", "data_path", "ack_path"]
 
 
@@ -36,11 +37,14 @@ def read_flows(path: str | Path, fabric: Fabric) -> list[FlowRow]:
     header = next_row(rows, path, "the number of flows")
     header.expect("number_of_flows")
     count = header.integer(0, "the number of flows", 1, MAX_FLOWS)
-    return [_read_flow(row, fabric) for row in declared_rows(rows, header, count, "flows")]
+    declared = declared_rows(rows, header, count, "flows")
+    first = next(declared)
+    has_port = len(first.fields) != 5  # ConWeave's files leave it out
+    return [_read_flow(row, fabric, has_port) for row in chain([first], declared)]
 
 
-def _read_flow(row: Row, fabric: Fabric) -> FlowRow:
-    row.expect("src dst priority dst_port size_bytes start_seconds")
+def _read_flow(row: Row, fabric: Fabric, has_port: bool) -> FlowRow:
+    row.expect(f"src dst priority {'dst_port ' * has_port}size_bytes start_seconds")
     src, dst = (row.integer(index, "a host id", 0, fabric.node_count - 1) for index in (0, 1))
     for node in (src, dst):
         if not fabric.is_endpoint[node]:
@@ -51,9 +55,9 @@ def _read_flow(row: Row, fabric: Fabric) -> FlowRow:
         src,
         dst,
         row.integer(2, "the priority", 0, 7),
-        row.integer(3, "the destination port", 0, 65_535),
-        row.integer(4, "the size in bytes", 1, MAX_FLOW_BYTES),
-        round(row.number(5, "the start in seconds", 0, MAX_START_S).scaleb(9)),
+        row.integer(3, "the destination port", 0, 65_535) if has_port else _CONWEAVE_PORT,
+        row.integer(-2, "the size in bytes", 1, MAX_FLOW_BYTES),
+        round(row.number(-1, "the start in seconds", 0, MAX_START_S).scaleb(9)),
     )
 
 

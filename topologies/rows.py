@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 
@@ -39,7 +40,8 @@ class Row:
         text = self.fields[index]
         match = _QUANTITY.fullmatch(text[:100])
         if not match or match[2] not in units:
-            example = "" if units is NO_UNIT else f" with a unit ({', '.join(filter(None, units))})"
+            close = get_close_matches(match[2], units, 3, 0) if match else list(units)[-3:]
+            example = "" if units is NO_UNIT else f" with a unit, such as {' or '.join(close)}"
             raise self.error(f"{what} must be a number{example}, not '{text[:40]}'")
         value = Decimal(match[1]) * units[match[2]]
         if not low <= float(value) <= high:

@@ -36,6 +36,9 @@ def shared(name):
         STAR,
         "\ufeff" + STAR.replace("\n", " \r\n\r\n"),
         "# a star\n" + STAR.replace(" ", "\t").replace("100Gbps", "100 Gbps").rstrip(),
+        *(STAR.replace("100Gbps", rate) for rate in ("100G", "100 Gb/s", "100gbps", "100Gbit/s")),
+        STAR.replace("3 1 2", "3 1 1 2").replace("100Gbps", "100000000000.0"),
+        STAR.replace("3 1 2", "3 1 1 2 25000000000 25000000000"),
     ],
 )
 def test_a_topology_as_people_save_it(write, text):
@@ -52,6 +55,7 @@ def test_a_topology_as_people_save_it(write, text):
         ("3 1 2", "3 1 999999999", "line 1: the link count"),
         ("3 1 2", "4 2 2", "line 3: expected the ids of 2 switches"),
         ("100Gbps", "100", "line 3: .* with a unit"),
+        ("100Gbps", "100Gbsp", "line 3: .* with a unit, such as .*Gbps"),
         ("100Gbps", "0Gbps", "line 3: the rate"),
         ("2 0 25", "3 0 25", "line 4: a node id is 3"),
         ("2 0 25", "0 0 25", "line 4: .* to itself"),
@@ -60,6 +64,15 @@ def test_a_topology_as_people_save_it(write, text):
 def test_bad_topologies(write, old, new, message):
     with pytest.raises(TopologyError, match=message):
         read_topology(write(STAR.replace(old, new)))
+
+
+def test_flows_may_all_leave_out_the_port(write):
+    fabric = read_topology(write(STAR))
+    assert read_flows(write("1 \n1 2 3 5000 2.0\n"), fabric) == [
+        FlowRow(1, 2, 3, 100, 5000, 2 * 10**9)
+    ]
+    with pytest.raises(TopologyError, match="line 3: expected 'src dst priority dst_port"):
+        read_flows(write("2\n1 2 3 100 5000 2\n1 2 3 100 5000\n"), fabric)
 
 
 def test_flows_keep_exact_times_and_large_sizes(write):
