@@ -40,7 +40,9 @@ def rank_activity(
 
     A caller that sees the communication calls itself wraps each in `record_function(label)` and
     passes `labelled`, the node of each label. Only those are then communication; they keep every
-    field but `after`, and `Activity.groups` is empty.
+    field but `after`, and `Activity.groups` is empty. Its events may say more in their `args`: a
+    kernel's `labels` are the calls that it carried out; a label without a kernel starts after its
+    thread's GPU work if `on_stream`, and holds up the host for `blocked_ns`.
     """
     profile = read_events(events, labelled)
     job = Job(rank, world_size, group_ranks or {})

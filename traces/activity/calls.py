@@ -144,8 +144,11 @@ def _attach_workers(calls: list[Call], profile: Profile, adopt: bool) -> list[Ca
 def _attach_kernels(calls: list[Call], profile: Profile, adopt: bool) -> list[Call]:
     """Give calls the NCCL kernels launched inside them. Returns calls known by a kernel alone."""
     kernels: dict[int | None, list[Span]] = defaultdict(list)
+    by_label = {call.outer.name: call for call in calls}
     for span in profile.device:
-        if span.communicates:
+        for label in span.args.get("labels", ()):
+            by_label[label].kernels.append(span)
+        if span.communicates and "labels" not in span.args:
             kernels[span.correlation].append(span)
     by_thread: dict[Hashable, list[Call]] = defaultdict(list)
     for call in calls:

@@ -102,7 +102,7 @@ def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str] | N
         stream = args.get("stream", thread)
         span = Span(sys.intern(name), start_ns, end_ns, stream, args.get("correlation"))
         span.communicates = _communicates(name, labels is None)
-        if "Collective name" in args:
+        if "Collective name" in args or "labels" in args:
             span.args = args
         profile.device.append(span)
     elif category in RUNTIME_CATEGORIES:

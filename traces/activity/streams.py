@@ -130,8 +130,14 @@ class _Walk:
         self.host = timeline.start
 
     def _call_on_host(self, call: Call) -> None:
-        end_ns = max(call.issued_ns, call.worker.end_ns if call.worker else 0)
-        self._communicate(call, self.host, call.issued_ns, end_ns)
+        stated, start = call.outer.args, self.host
+        if stated.get("on_stream"):
+            stream = self.streams[self.current.get(call.outer.lane)]
+            start = self.timeline.latest([start, *stream.drained])
+        end_ns = call.worker.end_ns if call.worker else call.issued_ns + stated.get("blocked_ns", 0)
+        self._communicate(call, start, call.issued_ns, max(call.issued_ns, end_ns))
+        if "blocked_ns" in stated:
+            self._wait_on_host(call)
 
     def _wait_on_host(self, call: Call) -> None:
         self.host = self.timeline.latest([self.host, self.ended[call]])
@@ -163,6 +169,10 @@ class _Walk:
             self.recorded[call.correlation] = stream.drained
         for span in self.work.get(call, ()):
             self._run(span, call)
+        if "Graph" in call.name:  # what follows a CUDA graph follows all of its branches
+            branches = [self.streams[lane] for lane in {s.lane for s in self.work.get(call, ())}]
+            for stream in branches:
+                stream.gates = [branch.ends[-1] for branch in branches if branch is not stream]
         awaited = self._awaited_by(call) if holds_up_step else []
         awaited = [moment for moment in awaited if moment.at_ns <= call.end_ns + STALL_NS]
         if awaited:
