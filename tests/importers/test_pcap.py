@@ -177,3 +177,21 @@ def test_another_transport_is_named(tmp_path):
     xrc = [(at, data[:42] + b"\xa7" + data[43:]) for at, data in training()]
     with pytest.raises(TraceError, match="such as XRC"):
         import_trace([write(tmp_path / "job.pcap", xrc)])
+
+
+def test_packets_that_the_capture_dropped_still_count(tmp_path):
+    expected = import_trace([write(tmp_path / "job.pcap", training())])
+    kept = [packet for at, packet in enumerate(training()) if at % 8 not in (2, 3, 4)]
+    trace = import_trace([write(tmp_path / "job.pcap", kept)])
+    assert trace.ranks == expected.ranks
+    assert any("24 RoCE packets were never seen" in note for note in trace.notes)
+
+
+def test_numbers_that_a_read_took_are_not_missing_packets(tmp_path):
+    def roce(opcode, number, size_bytes):
+        transport = UDP(dport=4791) / BTH(opcode=opcode, psn=number, icrc=0) / bytes(size_bytes)
+        return number, bytes(ETHERNET / IP(src="10.0.0.1", dst="10.0.0.2") / transport)
+
+    packets = [roce(4, 0, 1000), roce(12, 1, 16), roce(4, 9, 1000)]
+    nodes = import_trace([write(tmp_path / "job.pcap", packets)]).first_rank
+    assert sum(node.size_bytes for node in nodes) == 2000

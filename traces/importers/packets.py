@@ -5,6 +5,7 @@ fields that matter are unpacked here. Lengths come from the headers, never from 
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +47,8 @@ ROCE_OVERHEAD_BYTES = 12 + 4  # BTH, ICRC
 SENDS = {0x00: 0, 0x01: 0, 0x02: 0, 0x03: 4, 0x04: 0, 0x05: 4, 0x16: 4, 0x17: 4}
 WRITES = {0x06: 16, 0x07: 0, 0x08: 0, 0x09: 4, 0x0A: 16, 0x0B: 20}
 READ_RESPONSES = {0x0D: 4, 0x0E: 0, 0x0F: 4, 0x10: 4}
+LAST_READ_RESPONSES = (0x0F, 0x10)
+REQUESTS = (0x0C, 0x13, 0x14)  # reads and atomics
 EXTENSION_BYTES = SENDS | WRITES | READ_RESPONSES
 UNRELIABLE_CONNECTED = 0x20
 # By an opcode's top three bits: reliable datagram, XRC and the vendors' own.
@@ -68,6 +71,44 @@ def _ahead(sequence: int, expected: int, bits: int) -> int:
     return (sequence - expected + half) % (2 * half) - half
 
 
+@dataclass(slots=True)
+class _Gap:
+    time_ns: int
+    packets: int  # that are still missing
+
+
+@dataclass
+class _Sequence:
+    """The numbered packets of one queue pair."""
+
+    expected: int | None = None
+    may_jump: bool = False  # reads take numbers from the same counter as writes and sends
+    packets: int = 0
+    size_bytes: int = 0
+    gaps: list[_Gap] = field(default_factory=list)
+    awaited: dict[int, _Gap] = field(default_factory=dict)
+
+    def is_new(self, number: int, size_bytes: int, time_ns: int) -> bool:
+        skipped = 0 if self.expected is None else _ahead(number, self.expected, 24)
+        if skipped >= 0:
+            self.expected = number + 1
+        elif gap := self.awaited.pop(number, None):
+            gap.packets -= 1
+        else:
+            return False
+        # Lost before the tap, or overtaken. A longer jump is a new connection.
+        if 0 < skipped <= MAX_AWAITED_PACKETS and not self.may_jump:
+            self.gaps.append(_Gap(time_ns, skipped))
+            if len(self.awaited) > MAX_AWAITED_PACKETS:
+                self.awaited.clear()
+            numbers = ((number - back) & 0xFFFFFF for back in range(1, skipped + 1))
+            self.awaited.update(dict.fromkeys(numbers, self.gaps[-1]))
+        self.may_jump &= skipped < 0
+        self.packets += 1
+        self.size_bytes += size_bytes
+        return True
+
+
 @dataclass
 class Payloads:
     """Counts each byte once, however often it was sent or seen."""
@@ -76,22 +117,25 @@ class Payloads:
     short_packets: int = 0
     unread_packets: int = 0
     _next_byte: dict[Flow, int] = field(default_factory=dict)
-    _next_packet: dict[tuple[Flow, bool], int] = field(default_factory=dict)
-    _awaited: dict[tuple[Flow, bool], set[int]] = field(default_factory=dict)
+    _sequences: dict[tuple[Flow, bool], _Sequence] = field(
+        default_factory=lambda: defaultdict(_Sequence)
+    )
 
     def read(self, paths: Sequence[Path]) -> Iterator[tuple[int, Flow, int]]:
         """The time, flow and new bytes of each packet that has any."""
         frames: Iterable[tuple[int, int, bytes, int]] = heapq.merge(*map(_frames, paths))
         for time_ns, link_type, frame, wire_bytes in frames:
             try:
-                found = self._decode(link_type, frame, wire_bytes)
+                found = self._decode(time_ns, link_type, frame, wire_bytes)
             except (ShortRead, IndexError):
                 self.short_packets += 1
                 continue
             if found and found[1] > 0:
                 yield time_ns, *found
 
-    def _decode(self, link_type: int, frame: bytes, wire_bytes: int) -> tuple[Flow, int] | None:
+    def _decode(
+        self, time_ns: int, link_type: int, frame: bytes, wire_bytes: int
+    ) -> tuple[Flow, int] | None:
         type_at, at = LINK_HEADERS[link_type]
         if type_at is not None:
             while frame[type_at : type_at + 2] in VLAN_TYPES:
@@ -128,9 +172,15 @@ class Payloads:
         flow = Flow(source, destination, None, queue_pair & 0xFFFFFF)
         # Responses to reads are numbered by the other side.
         counter = (flow, opcode in READ_RESPONSES)
-        if opcode in EXTENSION_BYTES and self._is_new_packet(counter, sequence & 0xFFFFFF):
-            padding = flags >> 4 & 3
-            return flow, length - ROCE_OVERHEAD_BYTES - EXTENSION_BYTES[opcode] - padding
+        if opcode in EXTENSION_BYTES:
+            size_bytes = length - ROCE_OVERHEAD_BYTES - EXTENSION_BYTES[opcode] - (flags >> 4 & 3)
+            numbered = self._sequences[counter]
+            if numbered.is_new(sequence & 0xFFFFFF, size_bytes, time_ns):
+                numbered.may_jump |= opcode in LAST_READ_RESPONSES
+                return flow, size_bytes
+            self.repeated_packets += 1
+        elif opcode in REQUESTS:
+            self._sequences[counter].may_jump = True
         return None
 
     def _new_tcp_bytes(self, flow: Flow, sequence: int, size_bytes: int) -> int:
@@ -144,25 +194,13 @@ class Payloads:
         self._next_byte[flow] += advance
         return advance
 
-    def _is_new_packet(self, counter: tuple[Flow, bool], sequence: int) -> bool:
-        skipped = _ahead(sequence, self._next_packet.get(counter, sequence), 24)
-        if skipped >= 0:
-            self._next_packet[counter] = sequence + 1
-            if skipped:  # lost before the tap, or overtaken: they count when they come
-                awaited = self._awaited.setdefault(counter, set())
-                room = min(skipped, MAX_AWAITED_PACKETS - len(awaited))
-                awaited.update((sequence - back) & 0xFFFFFF for back in range(1, room + 1))
-            return True
-        if sequence in self._awaited.get(counter, ()):
-            self._awaited[counter].remove(sequence)
-            return True
-        self.repeated_packets += 1
-        return False
-
-    @property
-    def missed_packets(self) -> int:
-        """RoCEv2 sequence numbers that were skipped and never seen."""
-        return sum(map(len, self._awaited.values()))
+    def missed(self) -> Iterator[tuple[int, Flow, int, int]]:
+        """The time, flow, packets and likely bytes of each run of RoCE packets never seen."""
+        for (flow, _), sequence in self._sequences.items():
+            for gap in sequence.gaps:
+                if gap.packets:
+                    likely_bytes = gap.packets * sequence.size_bytes // sequence.packets
+                    yield gap.time_ns, flow, gap.packets, likely_bytes
 
 
 def _frames(path: Path) -> Iterator[tuple[int, int, bytes, int]]:

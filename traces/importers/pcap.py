@@ -1,5 +1,6 @@
 """Packet captures of training traffic: bursts become messages, and the silences compute."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ def read_captures(paths: Sequence[Path]) -> Trace:
         "ranks, and each silence as compute that waits for the burst before it.",
         *_packet_notes(payloads, len(paths)),
     ]
+    _add_missed(bursts, payloads, notes)
     totals: Counter[Flow] = Counter()
     for burst in bursts:
         totals.update(burst.flow_bytes)
@@ -110,11 +112,21 @@ def _join_paced(bursts: list[_Burst]) -> list[_Burst]:
     return joined
 
 
+def _add_missed(bursts: list[_Burst], payloads: Payloads, notes: list[str]) -> None:
+    """A capture at RDMA's rates drops packets that the network carried."""
+    missed = 0
+    for time_ns, flow, packets, size_bytes in payloads.missed():
+        started = bisect_right(bursts, time_ns, key=lambda burst: burst.start_ns)
+        bursts[max(0, started - 1)].flow_bytes[flow] += size_bytes
+        missed += packets
+    if missed:
+        notes.append(f"{missed:,} RoCE packets were never seen; each counts as its flow's mean.")
+
+
 def _packet_notes(payloads: Payloads, file_count: int) -> list[str]:
     merged_files = file_count if file_count > 1 else 0
     counts = {
         "packets were resent or seen twice; their bytes count once": payloads.repeated_packets,
-        "RoCEv2 packets were never seen, so their bytes are missing": payloads.missed_packets,
         "packets end inside their headers and are left out; use `-s 128`": payloads.short_packets,
         "RoCE packets are of XRC or DC, say, and are left out": payloads.unread_packets,
         "files are merged by their time stamps, so their clocks must agree": merged_files,
