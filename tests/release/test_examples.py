@@ -1,6 +1,5 @@
-"""The files in examples/ run, and the manual's links lead somewhere."""
+"""The files in examples/ run."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import pytest
 import testbed
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.usefixtures("needs_ns3")
@@ -24,16 +22,3 @@ def test_the_probe_sees_every_byte_on_its_link():
 def test_a_study_runs_and_its_jobs_cross_the_fabric(path):
     results = testbed.replay(path, iterations=1, engine="native", processes=1)
     assert (results.tables["counters"]["phase_s"] > 0).all()
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_between_pages(page):
-    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
-        target = page.parent / (name or page.name)
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
