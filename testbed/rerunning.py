@@ -1,7 +1,6 @@
 """Run from the copies of the inputs, and check that a result folder repeats."""
 
 import hashlib
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +24,7 @@ from testbed.results.inputs import (
     to_copies,
     write_copies,
 )
+from testbed.results.naming import renamed_results, renamed_text
 from testbed.results.tables import Results
 from testbed.results.versions import differences
 from testbed.scenario.schema import Settings
@@ -41,25 +41,17 @@ class Copies:
     def path(self) -> Callable[[str], str]:
         return to_copies(self.inputs, self.folder)
 
-    def restored(self, value: Any) -> Any:
-        """Any JSON value, with the inputs' original names in place of their copies'."""
-        if isinstance(value, dict):
-            return {key: self.restored(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self.restored, value))
-        if not (isinstance(value, str) and str(self.folder) in value):
-            return value
-        sources = {str(self.folder / each.copy): each.source for each in self.inputs}
-        pattern = "|".join(map(re.escape, sorted(sources, key=len, reverse=True)))
-        return re.sub(pattern, lambda match: sources[match[0]], value)
+    @property
+    def _sources(self) -> dict[str, str]:
+        return {str(self.folder / each.copy): each.source for each in self.inputs}
+
+    def restored(self, text: str) -> str:
+        """With the inputs' original names in place of their copies'."""
+        return renamed_text(text, self._sources)
 
     def relabelled(self, results: Results, settings: Settings) -> Results:
-        names = {name: self.restored(name) for name in results.summary["controllers"]}
-        tables = {
-            name: table.replace({"cc": names}) if "cc" in table else table
-            for name, table in results.tables.items()
-        }
-        return Results(settings, self.restored(results.summary), tables, tuple(self.inputs))
+        restored = renamed_results(results, self._sources)
+        return replace(restored, settings=settings, inputs=tuple(self.inputs))
 
 
 @contextmanager
@@ -99,7 +91,7 @@ def rerun(folder: str | PathLike[str], *, engine: str | None = None, **options: 
         results = copies.relabelled(_run(earlier, copies, engine, options), earlier.settings)
     differing = _differing_tables(earlier, results)
     verdict = {
-        "of": str(Path(folder).absolute()),
+        "of": Path(folder).resolve().name,
         "matched": not differing and not results.summary["interrupted"],
         "differing_tables": differing,
         "version_changes": differences(earlier.summary["versions"], results.summary["versions"]),

@@ -12,6 +12,7 @@ from testbed.cli.summaries import print_flows, print_results
 from testbed.report.files import PAGE, Painter, write_findings, write_page
 from testbed.results.drafts import drafting
 from testbed.results.folder import save_results
+from testbed.results.naming import publishable
 from testbed.results.tables import Results
 from testbed.scenario.overrides import parse_overrides
 
@@ -43,6 +44,7 @@ def run_and_save(
                 overrides=overrides, pcap_folder=draft / "pcap", progress=progress, **options
             )
         save_results(results, draft)
+        results = publishable(results)  # the report must name things as the tables do
         if "flows" in results.tables:
             print_flows(results)
         else:

@@ -12,6 +12,7 @@ from testbed.errors import ScenarioError
 from testbed.interrupts import uninterrupted
 from testbed.results.drafts import SCENARIO, SUMMARY, drafting, recover
 from testbed.results.inputs import FOLDER, Input, renamed_files, to_copies, write_copies
+from testbed.results.naming import publishable
 from testbed.results.spreadsheet import read_csv, text_columns, write_csv
 from testbed.results.tables import Results
 from testbed.scenario.loading import validated
@@ -27,13 +28,11 @@ _HEADING = (
 def save_results(results: Results, folder: str | PathLike[str], overwrite: bool = False) -> None:
     """Earlier results stay whole until the new ones are. Files that are not ours always stay."""
     with uninterrupted(), drafting(Path(folder), overwrite) as (_, draft):
+        (draft / SCENARIO).write_text(_HEADING + tomli_w.dumps(_scenario_table(results)), "utf-8")
+        results = publishable(results)
         for name, table in results.tables.items():
             write_csv(table, draft / f"{name}.csv")
         write_copies(results.inputs, draft)
-        controller, *others = results.summary["controllers"]
-        chosen = results.settings.model_copy(update={} if others else {"controller": controller})
-        scenario = renamed_files(chosen, to_copies(results.inputs))
-        (draft / SCENARIO).write_text(_HEADING + tomli_w.dumps(scenario), "utf-8")
         summary = {
             "format_version": FORMAT_VERSION,
             **results.summary,
@@ -43,6 +42,18 @@ def save_results(results: Results, folder: str | PathLike[str], overwrite: bool 
         unfinished = draft / f"{SUMMARY}.part"  # a summary marks the draft as complete
         unfinished.write_text(json.dumps(summary, indent=1), "utf-8")
         unfinished.rename(draft / SUMMARY)
+
+
+def _scenario_table(results: Results) -> dict[str, Any]:
+    controller, *others = results.summary["controllers"]
+    chosen = results.settings.model_copy(update={} if others else {"controller": controller})
+    to_copy = to_copies(results.inputs)
+
+    def rename(name: str) -> str:
+        copy = Path(to_copy(name))  # a default controller that was not run may have none
+        return copy.name if copy.is_absolute() else copy.as_posix()
+
+    return renamed_files(chosen, rename)
 
 
 def load_results(folder: str | PathLike[str]) -> Results:

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,11 +18,13 @@ from testbed.errors import ScenarioError
 from testbed.interrupts import on_interrupt, uninterrupted
 from testbed.results.drafts import locked
 from testbed.results.folder import load_results, save_results
+from testbed.results.naming import renamed_text, short_names
 from testbed.results.spreadsheet import write_csv
 from testbed.results.tables import Results
 from testbed.results.versions import deciding_versions, versions_on_disk
 from testbed.scenario.arms import controller_names
 from testbed.scenario.loading import Source
+from testbed.scenario.overrides import with_given
 from testbed.simulation.batch import Progress, usable_cores
 from testbed.simulation.engine_choice import choose_engine
 from testbed.sweep.grid import Cell, Run, build_grid
@@ -42,6 +45,9 @@ def run_sweep(
     cc: str | Sequence[str] | None = None,
     *,
     seeds: int = 1,
+    seed: int | None = None,
+    iterations: int | None = None,
+    warmup: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     out: str | PathLike[str] | None = None,
     engine: str | None = None,
@@ -63,7 +69,9 @@ def run_sweep(
     engine = choose_engine(engine)
     code = deciding_versions(versions_on_disk(), engine)
     options = {"engine": engine, "exact": exact, "versions": code}
-    cells = build_grid(scenario, vary or {}, controllers, seeds, overrides or {}, **options)
+    lengths = {"iterations": iterations, "jobs.iterations": iterations, "warmup": warmup}
+    overrides = with_given(overrides, seed=seed, **lengths)
+    cells = build_grid(scenario, vary or {}, controllers, seeds, overrides, **options)
     with ExitStack() as stack:
         chosen = cluster_pool(cluster) if cluster else local_pool(processes or usable_cores())
         pool = stack.enter_context(chosen)
@@ -76,11 +84,12 @@ def run_sweep(
         finally:
             with uninterrupted():
                 table = _table(cells, rows)
-                write_csv(table, folder / TABLE)
+                saved = _publishable(table, cells)
+                write_csv(saved, folder / TABLE)
         if out is not None and (table["status"] == "ok").any():
             from testbed.sweep.figure import save_figure
 
-            save_figure(table, list(vary or ()), [folder / name for name in FIGURES])
+            save_figure(saved, list(vary or ()), [folder / name for name in FIGURES])
     return table
 
 
@@ -135,6 +144,14 @@ def _job_rows(results: Results) -> Rows:
     settled = results.statistics(settled=True).set_index("job")[list(TIMES)]
     table = whole.join(settled.add_prefix("settled_")).reset_index()
     return table.assign(status="ok", warmup_iterations=results.warmup).to_dict("records")
+
+
+def _publishable(table: pd.DataFrame, cells: Sequence[Cell]) -> pd.DataFrame:
+    names = short_names(each for cell in cells for each in cell.run.inputs)
+    texts = table[[*cells[0].values, "error"]].select_dtypes(exclude="number")
+    return table.assign(
+        **{key: texts[key].map(partial(renamed_text, names=names)) for key in texts}
+    )
 
 
 def _table(cells: Sequence[Cell], rows: Mapping[str, Rows]) -> pd.DataFrame:

@@ -26,7 +26,8 @@ def test_the_table_and_figure_have_the_numbers_of_compare():
         "topology.bottleneck_gbps": [25, 50],
         "jobs.periodic": [{"compute_ms": 0.2, "size_mb": 1}],
     }
-    options = {"seeds": 2, "engine": "native", "processes": 1}
+    options = {"seeds": 2, "seed": 7, "iterations": 5, "warmup": 2}
+    options |= {"engine": "native", "processes": 1}
     table = run_sweep("s.toml", vary, "dcqcn,dcqcn+mlcc", out="out", **options)
     assert len(table) == 2 * 2 * 2 * 2
     overrides = {key: values[-1] for key, values in vary.items()}

@@ -43,9 +43,6 @@ def sweep(
     from testbed.sweep.grid import parse_axes
 
     axes, overrides = parse_axes(vary), parse_overrides(assignments)
-    chosen = {key: options.pop(key) for key in ("seed", "iterations", "warmup")}
-    chosen["jobs.iterations"] = chosen["iterations"]
-    overrides |= {key: value for key, value in chosen.items() if value is not None}
     out = out or Path(f"{default_folder(sources[0])}-sweep")
     with progress_bars() as progress:
         options |= {"overrides": overrides, "out": out, "progress": progress}
