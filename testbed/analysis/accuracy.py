@@ -186,6 +186,8 @@ _CAUSES = {
 
 
 def _remedy(curve: Curve, job: dict[str, Any]) -> str:
+    if curve.needs and curve.source == CUT_SHORT:
+        return "`testbed retrain` on the result folder extends it, if all its rounds are alike."
     if curve.needs:
         return "`testbed retrain` on the result folder gives the true one."
     if curve.source == OTHER_SIZE:

@@ -45,7 +45,8 @@ def explain(results: Results, uses_mlcc: bool) -> Iterator[str]:
 
 
 def _too_few_iterations(results: Results) -> Iterator[str]:
-    for settled, part in ((False, ""), (True, " after the warm-up")):
+    pooled = " over all seeds" * (len(results.summary["seeds"]) > 1)
+    for settled, part in ((False, pooled), (True, f"{pooled} after the warm-up")):
         samples = results.statistics(settled)["samples"]
         fewest = int(samples.min()) if len(samples) else 0
         needs = {name[:3]: round(1 / (1 - share)) for name, share in PERCENTILES.items()}

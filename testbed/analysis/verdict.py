@@ -109,11 +109,13 @@ def _basis(results: Results, rows: pd.DataFrame, warmup: int, fewest: int) -> st
     part = f"after a warm-up of {warmup}" if warmup else "over the whole run"
     text = f"Times are taken {part}" + (f", and averaged over {jobs} jobs. " if jobs > 1 else ". ")
     if fewest < round(1 / (1 - PERCENTILES["p99_s"])):
-        text += f"A job has as few as {fewest} iterations in a run, so p99 is near its maximum. "
+        count = f"{fewest} iteration" + "s" * (fewest > 1)
+        text += f"A job has as few as {count} in a run, so p99 is near its maximum. "
     if seeds > 1:
         text += f"± is a {CONFIDENCE:.0%} confidence interval over {seeds} seeds, paired by seed."
     else:
-        text += "One seed gives no confidence interval, and so no winner; add --seeds 5."
+        no_winner = ", and so no winner" * (rows["cc"].nunique() > 1)
+        text += f"One seed gives no confidence interval{no_winner}; add --seeds 5."
     if missing := [cc for cc in results.summary["controllers"] if cc not in set(rows["cc"])]:
         text += f" Not ranked, because unfinished: {', '.join(missing)}."
     return text

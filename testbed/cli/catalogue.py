@@ -78,7 +78,8 @@ def print_controllers(nic_gbps: float) -> None:
         _print_parameters(title, controller.params(nic_gbps))
     mlcc = load_controller("reno+mlcc").mlcc_params()
     assert mlcc
-    _print_parameters("--set mlcc.KEY=VALUE   (DCQCN and CUBIC have lines of their own)", mlcc)
+    own = ", ".join(c.name for c in controllers if hasattr(c.module, "MLCC_LINE"))
+    _print_parameters(f"--set mlcc.KEY=VALUE   ({own} have their own slope and intercept)", mlcc)
 
 
 def _keys(prefix: str, model: type[BaseModel]) -> Iterator[tuple[str, ...]]:
