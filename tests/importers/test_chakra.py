@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from google.protobuf.proto import serialize_length_prefixed
 
@@ -84,6 +86,26 @@ def test_listed_groups_give_the_world_size(tmp_path):
     all_reduce = node(2, 7, comm_type=0, comm_size=8, pg_name="1")
     trace = import_trace([write(tmp_path / "job.0.et", listing, all_reduce)])
     assert trace.groups[0].sets == ((0, 1), (2, 3))
+
+
+def test_one_pipeline_stands_for_the_others(tmp_path):
+    for rank, message in ((1, {"comm_dst": 5}), (5, {"comm_src": 1})):
+        members = {"all": [*range(8)], "tensor": [rank - 1, rank], "data": [rank, rank + 2]}
+        table = json.dumps([{"pg_name": name, "ranks": ranks} for name, ranks in members.items()])
+        write(
+            tmp_path / f"job.{rank}.et",
+            ChakraNode(id=9, name="## process_group:init ##", inputs={"values": table}),
+            node(8, 5 if rank == 1 else 6, comm_size=8, **message),
+            *(
+                node(at, 7, comm_type=0, comm_size=8, pg_name=name)
+                for at, name in enumerate(members)
+            ),
+        )
+    trace = import_trace([tmp_path])
+    peers = [n.peer for nodes in trace.ranks.values() for n in nodes if n.op in ("send", "recv")]
+    assert peers == [4, 5, 6, 7, 0, 1, 2, 3]
+    groups = [trace.groups[n.group].sets for n in trace.ranks[6] if n.op == "all_reduce"]
+    assert groups == [(tuple(range(8)),), ((6, 7),), ((4, 6),)]
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,21 @@ def test_csv_start_up_repeats_and_compute(read):
     assert trace.groups[0].sets == ((0, 2, 4, 6), (1, 3, 5, 7))
 
 
+def test_inference_spreads_experts_over_tensor_groups_and_sends_no_gradients(read):
+    header = "HYBRID_TRANSFORMER model_parallel_NPU_group: 2 ep: 4 pp: 2 all_gpus: 8 mode: 1"
+    trace = read(workload(f"{header} pp_comm: 9", "moe -1 1 ALLTOALL_EP 8 0 NONE 0 0 NONE 0 0"))
+    assert trace.groups[0].sets == ((0, 1, 2, 3), (4, 5, 6, 7))
+    assert [node.op for node in trace.first_rank if node.size_bytes] == ["all_to_all", "send"]
+
+
+def test_csv_expert_groups_of_no_stated_size_still_send(read):
+    trace = read(
+        CSV.replace("broadcast,CommGroup.dp_group,4", "all_to_all,CommGroup.ep_group,None")
+    )
+    assert trace.groups[0].sets == ((0, 2, 4, 6), (1, 3, 5, 7))
+    assert "No expert group size" in trace.notes[0]
+
+
 def test_pipeline_stages_talk_to_their_neighbours(read):
     first_nodes = [nodes[0] for nodes in read(PIPELINE).ranks.values()]
     assert [(node.op, node.peer) for node in first_nodes] == [
@@ -193,11 +208,19 @@ def test_csv_case_and_column_order_do_not_matter(read):
         (TEXT.replace("pp: 1", "checkpoint_initiates: 1 1"), "line 1: .* no row past a checkpoint"),
         (TEXT.replace("pp: 1", "pp: 2 ga: 3"), "line 1: its rows do not repeat 3 times"),
         (TEXT.replace("pp: 1", "pp: 2 vpp: 1e9"), "line 1: too many pipeline messages"),
+        (
+            TEXT.replace("pp: 1", "pp: 2 ep: 4").replace("ALLGATHER", "ALLGATHER_EP"),
+            "line 3: EP groups do not fit a pipeline stage",
+        ),
+        (
+            CSV.replace("tp_group", "pp_group") + PIPELINE.splitlines()[2],
+            "it holds 1 of its 2 pipeline stages",
+        ),
         (CSV.replace("None,3", "None,1e12"), "line 6: more than"),
         (CSV.replace("tp_group", "xx_group"), "line 6: unknown comm_group"),
         (PIPELINE.replace("recv_prev,None,1", "recv_prev,None,2"), "differ in number"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_mistakes_name_their_line(read, text, message):
     with pytest.raises(TraceError, match=message):

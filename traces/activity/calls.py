@@ -224,7 +224,7 @@ def _recorded_group(record: Mapping[str, Any], job: Job) -> ProcessGroup | None:
 def _smallest_group(job: Job, notes: list[str]) -> ProcessGroup:
     """All-reduces that bypass NCCL serve tensor parallelism, and do not record their group."""
     listed = (ranks for ranks in job.group_ranks.values() if job.rank in ranks and len(ranks) > 1)
-    members = tuple(min(listed, key=len, default=range(job.world_size)))
+    members = min(map(tuple, [*listed, range(job.world_size)]), key=len)
     notes.append(
         f"All-reduces that bypass NCCL name no group; they take the smallest, of {len(members)}."
     )

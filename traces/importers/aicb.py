@@ -10,10 +10,9 @@ from pathlib import Path
 from traces.activity.calls import operation
 from traces.graph import POINT_TO_POINT, Node, Trace, TraceError
 from traces.importers import files
-from traces.importers.assembly import checked_world_size, unpaired_message
+from traces.importers.assembly import MAX_NODES, checked_world_size, unpaired_message
 from traces.importers.workloads import Groups, amount, stage_ranks
 
-MAX_NODES = 20_000_000
 ASSUMED_RANKS = 2
 ABSENT = ("", "none")
 
@@ -77,8 +76,14 @@ class _Job:
             for stage in stages
             for _, row in stage.rows
             if row.get("comm_group_size", "").isdecimal()
+            and _word(row["comm_type"]) not in ("isend", "irecv")  # these always say 1
         }
         self._tensor = self._sizes.get("tp", 1) or 1
+        if self._sizes.get("pp", 1) > len(stages):
+            raise TraceError(
+                f"it holds {len(stages)} of its {self._sizes['pp']} pipeline stages; import "
+                "the text workload that AICB writes for SimAI, which describes all of them"
+            )
         if stages[-1].last_rank is not None:
             world_size = stages[-1].last_rank + 1
         elif "all" in self._sizes or "dp" in self._sizes:
@@ -94,6 +99,13 @@ class _Job:
         self._stage_ranks, left_over = divmod(world_size, len(stages))
         if left_over:
             raise TraceError(f"its {len(stages)} stages do not divide its {world_size} ranks")
+        self._experts = self._sizes.get("ep") or max(1, self._stage_ranks // self._tensor)
+        groups = {_word(row["comm_group"]) for stage in stages for _, row in stage.rows}
+        if "ep" not in self._sizes and groups & {"ep", "ep_tp", "ep_dp"}:
+            notes.append(
+                f"No expert group size is given, so it is the data-parallel size, {self._experts}. "
+                "Write it under comm_group_size in one ep_group row."
+            )
 
     def operations(self, stage: _Stage, position: int) -> list[Node]:
         """A stage's rows as nodes; a peer is still a stage."""
@@ -136,7 +148,7 @@ class _Job:
     def _shape(self, group: str, row: dict[str, str]) -> tuple[int, int]:
         """The group's size and stride."""
         world_size, tensor, width = self.groups.world_size, self._tensor, self._stage_ranks
-        experts = self._sizes.get("ep", 1) or 1
+        experts = self._experts
         shapes = {
             "all": (world_size, 1),
             "tp": (tensor, 1),

@@ -8,6 +8,7 @@ from traces.activity import ProcessGroup
 from traces.checks import MAX_WORLD_SIZE
 from traces.graph import COLLECTIVES, POINT_TO_POINT, Group, Node, Trace, TraceError
 
+MAX_NODES = 20_000_000
 EQUAL_SIZE_OPS = frozenset({"all_reduce", "broadcast", "reduce", "reduce_scatter"})
 
 
@@ -29,6 +30,10 @@ def assemble(graphs: dict[int, RankGraph], world_size: int, notes: Iterable[str]
     if not ops & (COLLECTIVES | POINT_TO_POINT):
         raise TraceError("it holds no communication; record a job that runs on several ranks")
     notes = tuple(dict.fromkeys(notes))
+    held = f"only {len(graphs)} of the {world_size} ranks"
+    if len(graphs) < world_size and ops & POINT_TO_POINT:
+        graphs = _repeat_pipeline(graphs, world_size, held)
+        notes += (f"The files hold {held}; the others repeat the same pipeline beside them.",)
     if len(graphs) == world_size:
         if fault := _disagreement(graphs):
             raise TraceError(
@@ -36,27 +41,58 @@ def assemble(graphs: dict[int, RankGraph], world_size: int, notes: Iterable[str]
                 "or one file alone to let it stand for the job"
             )
         return _whole_job(graphs, notes)
-    held = f"only {len(graphs)} of the {world_size} ranks"
-    if ops & POINT_TO_POINT:
-        raise TraceError(f"send/recv needs both ends, but it has {held}; give a file for each")
     rank = min(graphs)
-    groups = tuple(tile(group.members, world_size) for group in graphs[rank].groups)
+    groups = tuple(tile(group.members, range(world_size)) for group in graphs[rank].groups)
     note = f"The files hold {held}, so every rank replays rank {rank} and none straggles."
     return Trace(world_size, groups, {rank: tuple(graphs[rank].nodes)}, notes=(*notes, note))
 
 
-def tile(members: Sequence[int], world_size: int) -> Group:
-    """Split the job into sets that are all shifted copies of `members`."""
+def _repeat_pipeline(
+    graphs: dict[int, RankGraph], world_size: int, held: str
+) -> dict[int, RankGraph]:
+    """Fill the job with shifted copies of ranks that exchange messages only with each other."""
+    nodes = [node for graph in graphs.values() for node in graph.nodes]
+    if any(node.op in POINT_TO_POINT and node.peer not in graphs for node in nodes):
+        raise TraceError(
+            f"send/recv needs both ends, but it has {held}; give a file for every rank, "
+            "or for every stage of one pipeline"
+        )
+    if len(nodes) * world_size > MAX_NODES * len(graphs):
+        raise TraceError(f"more than {MAX_NODES:,} operations on all ranks; record fewer steps")
+    given = sorted(graphs)
+    copies = [dict(zip(given, ranks, strict=True)) for ranks in tile(given, range(world_size)).sets]
+    users: dict[ProcessGroup, list[int]] = defaultdict(list)
+    for rank, graph in graphs.items():
+        for group in graph.groups:
+            users[group] += [copy[rank] for copy in copies]
+    copy_of = {
+        (group, rank): ProcessGroup(group.name, members)
+        for group, ranks in users.items()
+        for members in tile(group.members, ranks).sets
+        for rank in members
+    }
+    return {
+        copy[rank]: RankGraph(
+            [replace(n, peer=copy[n.peer]) if n.op in POINT_TO_POINT else n for n in graph.nodes],
+            [copy_of[group, copy[rank]] for group in graph.groups],
+        )
+        for copy in copies
+        for rank, graph in graphs.items()
+    }
+
+
+def tile(members: Sequence[int], ranks: Sequence[int]) -> Group:
+    """Split `ranks` into sets that are all shifted copies of `members`."""
     lowest = min(members)
     offsets = [rank - lowest for rank in members]
-    free = set(range(world_size))
+    free = set(ranks)
     sets = []
-    for first in range(world_size):
+    for first in sorted(ranks):
         if first in free:
             sets.append(tuple(first + offset for offset in offsets))
             if not free.issuperset(sets[-1]):
                 raise TraceError(
-                    f"a group of {len(members)} ranks does not repeat evenly over {world_size}, "
+                    f"a group of {len(members)} ranks does not repeat evenly over {len(ranks)}, "
                     "so one rank cannot stand for the job; give a file for every rank"
                 )
             free.difference_update(sets[-1])

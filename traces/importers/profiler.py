@@ -38,9 +38,10 @@ def read_profiles(paths: Sequence[Path]) -> Trace:
         trace = assemble(graphs, world_size, notes)
     except TraceError as error:
         raise TraceError(f"{paths[0]}: {error}") from None
-    steps_ns = list(zip(*(activities[rank].step_ns for rank in trace.ranks), strict=True))
+    replayed = [activity for rank, activity in activities.items() if rank in trace.ranks]
+    steps_ns = list(zip(*(activity.step_ns for activity in replayed), strict=True))
     metrics = {"measured_step_s": tuple(max(step) / 1e9 for step in steps_ns)}
-    if len(trace.ranks) > 1:
+    if len(replayed) > 1:
         # Ranks that enter a step early spend the difference waiting, which replay leaves out.
         metrics["measured_shortest_step_s"] = tuple(min(step) / 1e9 for step in steps_ns)
     origin = files.origin("PyTorch profiler", paths) | _hardware(sources[min(sources)])

@@ -91,6 +91,8 @@ class _Layout:
         replicas, left_over = divmod(self.groups.world_size, tensor * stages)
         if left_over:
             raise TraceError("all_gpus must be a multiple of model_parallel_NPU_group times pp")
+        # In AICB's inference workloads the experts are spread over the tensor groups too.
+        expert_stride = tensor if replicas % experts == 0 else 1
         self._shapes = {
             "all": (tensor * replicas, 1),
             "self": (1, 1),
@@ -98,11 +100,12 @@ class _Layout:
             "data": (replicas, tensor),
             "inner data": (replicas, 1),
             "outer tensor": (tensor, replicas),
-            "EP": (experts, tensor),
-            "DP_EP": (replicas // experts, tensor * experts),
+            "EP": (experts, expert_stride),
+            "DP_EP": (tensor * replicas // (expert_stride * experts), expert_stride * experts),
         }
+        trains = self.name != "DISTRIBUTED_INFERENCE" and not self._setting("mode", 0)
         self.pipeline = Pipeline(
-            stages, self._setting("vpp"), self._setting("ga"), self._setting("pp_comm", 0)
+            stages, self._setting("vpp"), self._setting("ga"), self._setting("pp_comm", 0), trains
         )
         if "all_gpus" not in self.settings:
             notes.append(
@@ -129,6 +132,8 @@ class _Layout:
                 "REDUCESCATTER, ALLTOALL or BROADCAST, with _EP or _DP_EP for expert groups"
             )
         size, stride = self._shapes[group]
+        if not size or self._shapes["all"][0] % (size * stride):
+            raise TraceError(f"{group} groups do not fit a pipeline stage's ranks; correct `ep`")
         pieces = size if op == "all_gather" and self.name not in AICB_POLICIES else 1
         node = self.groups.collective(op, written_bytes * pieces, group, size, stride)
         return Pass(compute_ns, node, written_bytes)
@@ -222,7 +227,7 @@ def _ranks(layout: _Layout, layers: list[Layer], notes: list[str]) -> dict[int, 
         program.stage(layers, pipeline, stage)
     notes.append(
         f"Every stage runs the same rows, as {pipeline.microbatches} microbatches in "
-        f"{pipeline.chunks} chunks, alternating forward and backward passes as Megatron-LM does."
+        f"{pipeline.chunks} chunks, on Megatron-LM's schedule."
     )
     return stage_ranks([program.finish() for program in programs], world_size)
 
@@ -238,6 +243,6 @@ def _without_pipeline(layout: _Layout, layers: list[Layer]) -> tuple[Node, ...]:
         program.data_parallel(layers, None)
     else:
         program.forward(layers)
-        if layout.name != "DISTRIBUTED_INFERENCE":
+        if layout.pipeline.trains:
             program.backward(layers)
     return program.finish()

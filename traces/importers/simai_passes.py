@@ -34,6 +34,7 @@ class Pipeline:
     chunks: int  # of the model on each stage
     microbatches: int
     message_bytes: int
+    trains: bool  # and so has a backward pass
 
 
 class Program:
@@ -97,7 +98,8 @@ class Program:
             if target is not None:
                 self._background += self._start(replace(message, op="send", peer=target))
         self.forward(layers[starts[-1] :])
-        self.backward([*layers[: starts[0]], *layers[starts[-1] :]])
+        if pipeline.trains:
+            self.backward([*layers[: starts[0]], *layers[starts[-1] :]])
 
     def finish(self) -> tuple[Node, ...]:
         return (*self._nodes, Node("iteration_end", (*self._background, *self._last)))
@@ -165,4 +167,5 @@ def _one_forward_one_backward(pipeline: Pipeline, stage: int) -> Iterator[tuple[
     lead = min(len(forward), later if chunks == 1 else 2 * later + (chunks - 1) * stages)
     alternating = [step for pair in zip(forward[lead:], backward, strict=False) for step in pair]
     steps = forward[:lead] + alternating + backward[len(backward) - lead :]
+    steps = steps if pipeline.trains else forward
     return (step for step in steps if step[1] < pipeline.microbatches)

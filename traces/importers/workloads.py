@@ -55,4 +55,4 @@ class Groups:
             return Group(tuple((rank, rank + stride) for rank in stage))
         if not size or not stride or self.world_size % (size * stride):
             raise TraceError(f"{name} groups of {size} do not fit {self.world_size} ranks evenly")
-        return tile(range(0, size * stride, stride), self.world_size)
+        return tile(range(0, size * stride, stride), range(self.world_size))
