@@ -1,6 +1,6 @@
 """Predicted against measured step times of real jobs.
 
-    python benchmarks/real_jobs.py profiles FOLDER   # public A100 and V100 profiles
+    python benchmarks/real_jobs.py profiles FOLDER   # public GPU profiles
     python benchmarks/real_jobs.py gloo cubic        # a live job on a slow link; needs root
 
 docs/real-jobs.md says what FOLDER holds and where each fabric's figures come from.
@@ -14,19 +14,30 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-# Per GPU and direction: 12 NVLinks of 25 GB/s on an A100, and 6 on a V100.
+from traces.graph import Node
+from traces.importers import import_trace
+from traces.storage import save_trace
+
+# Per GPU and direction: 12 NVLinks of 25 GB/s on an A100, 6 on a V100, and 7 Infinity Fabric
+# links of 64 GB/s on an MI300X.
 A100_SERVER = {"gpus_per_server": 8, "server_link_gbps": 2400, "nic_gbps": 200}
 V100_SERVER = {"gpus_per_server": 8, "server_link_gbps": 1200}
+MI300X_SERVER = {"gpus_per_server": 8, "server_link_gbps": 3584}
 PROFILES = {
     "a100-ddp-2rank": A100_SERVER,
     "a100-16rank": A100_SERVER,
+    "a100-8rank": A100_SERVER,
+    "v100-2rank": V100_SERVER,
     "v100-dlrm-8rank": V100_SERVER,
+    "mi300x-8rank": MI300X_SERVER,
 }
 
 RATES_MBPS = (25, 50, 100, 400)
@@ -52,37 +63,76 @@ def report(name: str, measured_s: float, predicted_s: float) -> None:
     )
 
 
-def last_in_to_last_out_s(folder: Path) -> float:
-    """Of one step on one host. Replay starts all ranks together, as if at the last one's entry."""
-    steps = [
-        event
-        for path in folder.iterdir()
-        for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
-        if event.get("name", "").startswith("ProfilerStep")
+def spans(path: Path) -> list[dict[str, Any]]:
+    events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    return [event for event in events if event.get("ph") == "X"]
+
+
+def step_spans(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    marks = (e for e in events if e["name"].startswith("ProfilerStep") and "gpu" not in e["cat"])
+    return sorted(marks, key=lambda step: step["ts"])
+
+
+def measured_steps_s(path: Path) -> list[float]:
+    """A step ends when the host and the GPU are both done with it; the host may run far ahead.
+
+    So the first step is left out: the profile does not show when the one before it ended.
+    """
+    events = spans(path)
+    done_us: dict[int, float] = {}
+    for event in events:
+        if event["cat"] == "kernel" and "nccl" not in event["name"]:
+            done_us[event["args"]["correlation"]] = event["ts"] + event["dur"]
+    launches = [
+        (event["ts"], done_us[event["args"]["correlation"]])
+        for event in events
+        if event["cat"] == "cuda_runtime" and event["args"].get("correlation") in done_us
     ]
-    last_out_us = max(step["ts"] + step["dur"] for step in steps)
-    return (last_out_us - max(step["ts"] for step in steps)) / 1e6
+    host_ends_us = [step["ts"] + step["dur"] for step in step_spans(events)]
+    ends_us = [max(end, *(done for at, done in launches if at < end)) for end in host_ends_us]
+    return [(later - earlier) / 1e6 for earlier, later in pairwise(ends_us)]
+
+
+def entering_late(nodes: Sequence[Node], delay_ns: int) -> tuple[Node, ...]:
+    moved = (replace(node, after=tuple(at + 1 for at in node.after) or (0,)) for node in nodes)
+    return (Node("compute", duration_ns=delay_ns), *moved)
+
+
+def check_one_step(name: str, folder: Path, topology: dict[str, Any]) -> None:
+    """All ranks of one host, timed from the last one's entry to the last one's exit."""
+    steps = [step_spans(spans(path))[0] for path in sorted(folder.iterdir())]
+    entries_us = [step["ts"] - min(other["ts"] for other in steps) for step in steps]
+    exits_us = [entry_us + step["dur"] for entry_us, step in zip(entries_us, steps, strict=True)]
+    measured_s = (max(exits_us) - max(entries_us)) / 1e6
+    report(f"{name}, entering together", measured_s, predicted_steps_s(folder, topology)[0])
+    trace = import_trace([folder])
+    ranks = {r: entering_late(nodes, 1000 * entries_us[r]) for r, nodes in trace.ranks.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "staggered.trace")
+        save_trace(replace(trace, ranks=ranks), path)
+        predicted_s = predicted_steps_s(path, topology)[0] - max(entries_us) / 1e6
+    report(f"{name}, entering as measured", measured_s, predicted_s)
 
 
 def check_profiles(folder: Path) -> None:
-    from traces.importers import import_trace
-
     for name, server in PROFILES.items():
-        trace = import_trace([folder / name])
+        if not (folder / name).is_dir():
+            print(f"{name:42} is not in {folder}")
+            continue
         # Both servers hang off one switch, so nothing depends on a guess at the wider fabric.
         topology = {"kind": "leaf-spine", "leaves": 1, "servers_per_leaf": 2, **server}
-        predicted_s = mean(predicted_steps_s(folder / name, topology))
-        steady = slice(trace.startup_iterations, None)
-        report(name, mean(trace.metrics["measured_step_s"][steady]), predicted_s)
-        if len(trace.ranks) > 1:
-            shortest_s = mean(trace.metrics["measured_shortest_step_s"][steady])
-            report("    its shortest rank", shortest_s, predicted_s)
-            report(
-                "    last rank in to last out", last_in_to_last_out_s(folder / name), predicted_s
-            )
+        path, *other_ranks = (folder / name).iterdir()
+        if other_ranks:
+            check_one_step(name, folder / name, topology)
+            continue
+        measured_s = measured_steps_s(path)
+        steps = len(measured_s) + 1
+        report(
+            name, mean(measured_s), mean(predicted_steps_s(path, topology, iterations=steps)[1:])
+        )
         free = {**topology, "server_link_gbps": 100_000, "nic_gbps": 100_000, "delay_us": 0}
-        floor_s = mean(predicted_steps_s(folder / name, free, network={"buffer_mib": 1024}))
-        print(f"{'':4}on 100 Tb/s links it would take {1e3 * floor_s:.2f} ms")
+        floors_s = predicted_steps_s(path, free, iterations=steps, network={"buffer_mib": 1024})
+        print(f"{'':4}on 100 Tb/s links it would take {1e3 * mean(floors_s[1:]):.2f} ms")
 
 
 def train(rank: int, folder: Path) -> None:
