@@ -3,11 +3,13 @@
     python benchmarks/capture_overhead.py [--rounds N] [--profiler]
 
 Blocks of steps alternate between the two within one job. Times are the CPU time of each whole
-process, which other load on the machine disturbs far less than it does the wall clock.
+process, which other load on the machine disturbs far less than it does the wall clock. A block is
+as long as one run of the profiler, and includes starting it, stopping it and saving its profile.
 """
 
 import argparse
 import os
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -19,11 +21,10 @@ import torch.multiprocessing as mp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from traces.capture import session
+from traces.capture import profiled, session
 from traces.capture.recorder import Window
 
 RANKS = 2
-STEPS_PER_BLOCK = 5  # as many as one run of the profiler holds
 
 
 def workloads() -> dict[str, tuple[nn.Module, torch.Tensor, int | None]]:
@@ -45,42 +46,53 @@ def workloads() -> dict[str, tuple[nn.Module, torch.Tensor, int | None]]:
     }
 
 
+def cpu_s() -> torch.Tensor:
+    """Of this process, and of the ones that it has had process its profiles."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    times_s = [time.process_time(), children.ru_utime + children.ru_stime]
+    return torch.tensor(times_s, dtype=torch.float64)
+
+
 def measure(rank: int, folder: str, rounds: int, use_profiler: bool) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    run_s, profiled.RUN_S = profiled.RUN_S, float("inf")  # a busy machine must not add runs
     for name, (module, batch, bucket_mb) in workloads().items():
         model = DistributedDataParallel(module, bucket_cap_mb=bucket_mb)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
-        def step_s(steps: int, model=model, optimizer=optimizer, batch=batch) -> float:
-            start_s = time.process_time()
+        def step_s(
+            steps: int, captured: bool, model=model, optimizer=optimizer, batch=batch
+        ) -> list[float]:
+            if captured:
+                session.start(Path(folder, "trace"), Window(use_profiler=use_profiler), "", "")
+            start_s = cpu_s()
             for _ in range(steps):
                 optimizer.zero_grad()
                 model(batch).square().mean().backward()
                 optimizer.step()
-            return (time.process_time() - start_s) / steps
-
-        def block_s(captured: bool) -> float:
             if captured:
-                session.start(Path(folder, "trace"), Window(use_profiler=use_profiler), "", "")
-                session.hooks.recorder.host_operators = False  # as on NCCL
-            step_s(1)
-            taken_s = torch.tensor(step_s(STEPS_PER_BLOCK))
+                session.hooks.recorder.close()
+            taken_s = cpu_s() - start_s
             session.stop()
             dist.all_reduce(taken_s)
-            return taken_s.item() / RANKS
+            return (taken_s / RANKS / steps).tolist()
 
-        block_s(True)
-        pairs = []
+        step_s(3, True)
+        steps = min(profiled.DEFAULT_ITERATIONS, round(run_s / step_s(3, False)[0]))
+        plain_s, ratios, beside = [], [], []
         for number in range(rounds):
             order = (False, True) if number % 2 else (True, False)
-            times_s = {captured: block_s(captured) for captured in order}
-            pairs.append((times_s[False], times_s[True]))
-        low, ratio, high = quantiles([captured / plain for plain, captured in pairs], n=4)
+            times_s = {captured: step_s(steps, captured) for captured in order}
+            plain_s.append(times_s[False][0])
+            ratios.append(times_s[True][0] / plain_s[-1])
+            beside.append(times_s[True][1])
+        low, ratio, high = quantiles(ratios, n=4)
         if rank == 0:
             print(
-                f"{name:30} step {median(plain for plain, _ in pairs) * 1e3:7.2f} ms CPU   "
-                f"with capture x{ratio:.3f} (quartiles {low:.3f} to {high:.3f})",
+                f"{name:30} step {median(plain_s) * 1e3:6.2f} ms CPU   "
+                f"with capture x{ratio:.3f} (quartiles {low:.3f} to {high:.3f})   "
+                f"beside the job {median(beside) * 1e3:.1f} ms a step",
                 flush=True,
             )
     dist.barrier()

@@ -64,6 +64,19 @@ class Iteration:
         chosen = [at for at in self.find("compute") if positions is None or at in positions]
         return sum(self.nodes[at].duration_ns for at in chosen) / 1e9
 
+    def finish_s(self, message_s):
+        """The iteration's length on a network where every operation takes `message_s`."""
+        ends = {}
+        for at in self.positions:
+            node = self.nodes[at]
+            is_message = node.op not in ("compute", "iteration_end")
+            start = max((ends.get(earlier, 0) for earlier in node.after), default=0)
+            ends[at] = start + (message_s if is_message else node.duration_ns / 1e9)
+        return ends[self.end]
+
+    def moved(self):
+        return [(node.op, node.size_bytes) for node in self.messages()]
+
     def overlapped_s(self, position):
         """The compute that neither comes before the node nor waits for it."""
         later = [at for at in self.positions if at not in self.before(position)]

@@ -1,7 +1,13 @@
 """The path that GPU jobs take, as far as a CPU can run it."""
 
-from traces.capture.profile_run import STEP_NAME, UNSEEN_NOTE, retime
+import pytest
+
+from traces.capture.labels import LOST_NOTE, SPAN_PREFIX
+from traces.capture.launch import capture_command
+from traces.capture.retiming import UNSEEN_NOTE, retime
 from traces.capture.timeline import Timeline
+from traces.graph import TraceError
+from traces.storage import load_trace
 
 MS = 1_000_000
 
@@ -11,71 +17,190 @@ def test_restarts_lose_nothing_and_the_jobs_own_profiler_comes_first(capture_job
     assert (trace.iterations, trace.origin["clock"]) == (11, "torch.profiler")
     for number in range(11):
         step = iteration(trace, 0, number)
-        moved = [(node.op, node.size_bytes) for node in step.messages()]
-        assert moved == [("broadcast", 4), ("all_reduce", 4 * 257 * 256)]
+        assert step.moved() == [("broadcast", 4), ("all_reduce", 4 * 257 * 256)]
         assert set(step.find("broadcast", "all_reduce")) <= step.before(step.end)
     assert UNSEEN_NOTE not in trace.notes
     assert any("its own profiler" in note for note in trace.notes)
 
 
-def span(category, name, start_ms, length_ms, **args):
-    times = {"ts": start_ms * 1000, "dur": length_ms * 1000}
-    return {"ph": "X", "cat": category, "name": name, "tid": 1, "args": args, **times}
+def test_a_killed_job_with_a_compiled_optimiser_keeps_its_iterations(job_command, tmp_path):
+    command = job_command("compiled_step")
+    assert capture_command(command, tmp_path / "t", use_profiler=True) == 137
+    assert load_trace(tmp_path / "t").iterations >= 4
 
 
-def kernel(name, stream, launched_ms, start_ms, length_ms):
-    link = {"correlation": round(launched_ms * 1000)}
-    return [
-        span("cuda_runtime", "cudaLaunchKernel", launched_ms, 0.001, **link),
-        span("kernel", name, start_ms, length_ms, stream=stream, **link),
-    ]
+def test_host_times_never_stand_for_gpu_times(job_command, tmp_path):
+    command = job_command("mock_nccl", "resolved")
+    with pytest.raises(TraceError, match="no iteration has GPU times"):
+        capture_command(command, tmp_path / "t", iterations=1, use_profiler=True)
 
 
-def finish_ms(entries, operation_ms):
-    ends = {}
-    for entry in entries:
-        length_ms = operation_ms if "channel" in entry else entry.get("duration_ns", 0) / MS
-        ends[entry["id"]] = max((ends[id_] for id_ in entry["after"]), default=0) + length_ms
-    return round(ends[entries[-1]["id"]])
+@pytest.fixture(scope="module", params=["resolved", "unresolved"])
+def mock_trace(request, capture_job):
+    """With CUDA's records of what each stream waits for, and with those left blank."""
+    return capture_job("mock_nccl", request.param, use_profiler=True)
 
 
-def one_all_reduce(waits):
-    timeline = Timeline()
-    entry = {"op": "all_reduce", "size_bytes": 64, "channel": "world"}
-    timeline.launch(entry)
-    if waits:
-        timeline.join(entry)
-    return timeline.take()
+def test_graphs_count_when_replayed_and_their_recording_is_start_up(mock_trace, iteration):
+    assert (mock_trace.iterations, mock_trace.startup_iterations) == (8, 2)
+    assert iteration(mock_trace, 0, 1).moved() == []
 
 
-def test_gpu_times_and_stream_overlap_replace_the_hosts():
-    """Made-up events: 10 ms of compute, an all-reduce beside 20 ms more, then 5 ms that need it."""
-    events = [
-        span("cpu_op", STEP_NAME, 0, 1),
-        *kernel("forward", 7, 0.01, 0.02, 10),
-        span("cpu_op", "cc-testbed#0", 0.1, 0.1),
-        *kernel("ncclDevKernel_AllReduce", 20, 0.15, 10.02, 90),
-        *kernel("backward", 7, 0.3, 10.02, 20),
-        span("cuda_runtime", "cudaStreamWaitEvent", 0.4, 0.001, correlation=400),
-        *kernel("update", 7, 0.5, 100.02, 5),
-    ]
-    (entries,), _ = retime([one_all_reduce(waits=True)], events, 0, 2)
-    assert [entry["size_bytes"] for entry in entries if "channel" in entry] == [64]
-    assert [finish_ms(entries, operation_ms) for operation_ms in (1, 20, 50)] == [35, 35, 65]
+@pytest.mark.parametrize(
+    ("number", "floats", "fast_s", "slow_s"),
+    [
+        pytest.param(2, [1], 1.5, 11.5, id="on the current stream"),
+        pytest.param(3, [2], 1.55, 11.5, id="on its own stream"),
+        pytest.param(4, [3, 4], 1.55, 11.5, id="batch"),
+        pytest.param(5, [2], 1.55, 11.5, id="graph"),
+        pytest.param(7, [1, 3, 4], 3.05, 23, id="whole step in a graph"),
+    ],
+)
+def test_nccls_habits(mock_trace, iteration, number, floats, fast_s, slow_s):
+    step = iteration(mock_trace, 0, number)
+    assert [size // 4 for _, size in step.moved()] == floats
+    # The host's real time comes before the first kernel.
+    lead_s = step.finish_s(0) - fast_s
+    assert 0 <= lead_s < 0.5
+    assert step.finish_s(10) - lead_s == pytest.approx(slow_s, abs=0.01)
+
+
+def test_nccl_behind_torchs_back_is_refused(job_command, tmp_path):
+    command = job_command("mock_nccl", "resolved", "direct")
+    with pytest.raises(TraceError, match=r"AllGather communicates from outside torch\.distributed"):
+        capture_command(command, tmp_path / "t", use_profiler=True)
+    assert not (tmp_path / "t").exists()
+
+
+class Profile:
+    """Made-up events of one iteration, with times in milliseconds."""
+
+    def __init__(self, length_ms):
+        self.timeline, self.events, self.facts = Timeline(), [], []
+        self.span(0, length_ms, step=True)
+
+    def event(self, category, name, start_ms, length_ms, tid=1, **args):
+        times = {"ts": start_ms * 1000, "dur": length_ms * 1000}
+        self.events.append(
+            {"ph": "X", "cat": category, "name": name, "tid": tid, "args": args, **times}
+        )
+
+    def span(self, start_ms, length_ms, **facts):
+        self.event("user_annotation", f"{SPAN_PREFIX}{len(self.facts)}", start_ms, length_ms)
+        self.facts.append(facts)
+
+    def launch(self, at_ms, *kernels, call="cudaLaunchKernel", tid=1):
+        link = {"correlation": len(self.events)}
+        self.event("cuda_runtime", call, at_ms, 0.001, tid, **link)
+        for name, stream, start_ms, length_ms in kernels:
+            self.event("kernel", name, start_ms, length_ms, stream=stream, **link)
+
+    def operation(self, at_ms=None, via="nccl", channel="world", awaited=True):
+        entry = {"op": "all_reduce", "size_bytes": 64, "channel": channel, "via": via}
+        self.timeline.launch(entry)
+        if awaited:
+            self.timeline.join(entry, ended=True)
+        if at_ms is not None:
+            self.span(at_ms, 0.1, call=entry["id"])
+        return entry["id"]
+
+    def finish_ms(self, *operation_ms, has_other_threads=False):
+        pieces = [self.timeline.take()]
+        (entries,), self.notes = retime(self.events, pieces, self.facts, True, has_other_threads)
+
+        def finish(taken_ms):
+            ends = {}
+            for entry in entries:
+                length_ms = taken_ms if "channel" in entry else entry.get("duration_ns", 0) / MS
+                ends[entry["id"]] = max(map(ends.get, entry["after"]), default=0) + length_ms
+            return round(ends[entries[-1]["id"]])
+
+        return list(map(finish, operation_ms))
 
 
 def test_an_operation_that_nobody_waited_for_does_not_hold_up_the_iteration():
-    events = [
-        span("cpu_op", STEP_NAME, 0, 10),
-        span("cpu_op", "cc-testbed#0", 1, 0.1),
-        *kernel("ncclDevKernel_AllReduce", 20, 1.05, 1.1, 2),
-    ]
-    (entries,), _ = retime([one_all_reduce(waits=False)], events, 0, 2)
-    assert finish_ms(entries, 50) == 10
+    profile = Profile(10)
+    profile.operation(1, awaited=False)
+    profile.launch(1.05, ("ncclDevKernel_AllReduce", 20, 1.1, 2))
+    assert profile.finish_ms(50) == [10]
 
 
-def test_an_operation_that_the_profile_lacks_is_kept():
-    events = [span("cpu_op", STEP_NAME, 0, 10)]
-    (entries,), notes = retime([one_all_reduce(waits=True)], events, 0, 2)
-    assert finish_ms(entries, 50) == 50
-    assert UNSEEN_NOTE in notes
+def test_another_threads_operation_is_kept():
+    profile = Profile(10)
+    profile.operation()
+    profile.launch(1, ("ncclDevKernel_AllReduce", 20, 1.1, 2), tid=2)
+    assert profile.finish_ms(50, has_other_threads=True) == [50]
+    assert UNSEEN_NOTE in profile.notes
+
+
+def test_a_non_blocking_communicator_launches_from_its_own_thread():
+    profile = Profile(1)
+    profile.launch(0, ("forward", 7, 0.01, 10))
+    profile.operation(0.1)
+    profile.launch(0.15, ("ncclDevKernel_AllReduce", 20, 10.01, 90), tid=2)
+    assert profile.finish_ms(5) == [15]
+
+
+def test_gloo_starts_after_the_gpus_work_and_holds_up_the_host():
+    profile = Profile(101)
+    profile.launch(0, ("backward", 7, 0.01, 30))
+    profile.span(0.3, 99.7, wait=[profile.operation(0.1, via="staged")], blocks=True)
+    profile.launch(100.01, ("update", 7, 100.02, 5))
+    assert profile.finish_ms(1, 20) == [36, 55]
+
+
+def test_a_wait_for_nccl_that_blocks_the_host_is_not_compute():
+    profile = Profile(95)
+    profile.span(0.3, 89.8, wait=[profile.operation(0.1)], blocks=False)
+    profile.launch(0.15, ("ncclDevKernel_AllReduce", 20, 0.2, 89.8))
+    assert profile.finish_ms(1, 20) == [6, 25]
+
+
+def test_a_kernel_that_outlasts_the_profile_still_follows_its_stream():
+    profile = Profile(1)
+    profile.launch(0, ("forward", 7, 0.01, 10))
+    profile.operation(0.1)
+    profile.launch(0.15)
+    assert profile.finish_ms(5) == [15]
+    assert LOST_NOTE in profile.notes
+
+
+def no_gpu_events(profile):
+    profile.operation(1, via="staged")
+
+
+def no_kernel(profile):
+    profile.launch(0, ("forward", 7, 0.01, 1))
+    profile.operation(1)
+
+
+def unknown_graph(profile):
+    profile.launch(1, ("ncclDevKernel_AllReduce", 20, 2, 1), call="cudaGraphLaunch")
+
+
+def graph_with_a_kernel_too_few(profile):
+    profile.span(0.9, 0.2, graph=[[profile.operation()], [profile.operation()]])
+    unknown_graph(profile)
+
+
+def graph_of_two_groups_without_node_numbers(profile):
+    profile.span(0.9, 0.2, graph=[[profile.operation()], [profile.operation(channel="pair")]])
+    kernels = [("ncclDevKernel_AllReduce", stream, 2, 1) for stream in (20, 24)]
+    profile.launch(1, *kernels, call="cudaGraphLaunch")
+
+
+@pytest.mark.parametrize(
+    ("fill", "message"),
+    [
+        (no_gpu_events, "saw nothing of the GPU"),
+        (no_kernel, "no NCCL kernel for a call to all_reduce"),
+        (unknown_graph, "CUDA graph whose calls were not seen"),
+        (graph_with_a_kernel_too_few, "cannot be matched with its 2 calls"),
+        (graph_of_two_groups_without_node_numbers, "cannot be matched"),
+    ],
+)
+def test_a_profile_that_would_give_a_wrong_trace_is_refused(fill, message):
+    profile = Profile(10)
+    fill(profile)
+    with pytest.raises(TraceError, match=message):
+        profile.finish_ms(1)

@@ -53,11 +53,11 @@ def describe(
 def add_compute(seconds: float) -> None:
     """Lengthen the current compute span without sleeping, to emulate a slower worker.
 
-    From its first call on, the rank's `time.sleep` is no longer counted: a delay counts once.
+    From its first call on, the rank's sleeps and other blocking are left out: a delay counts once.
     """
     if not 0 <= seconds < float("inf"):
         raise TraceError(f"add_compute needs a time of 0 seconds or more, not {seconds}")
     if session.hooks:
-        session.hooks.counts_sleep = False
+        session.hooks.recorder.timeline.counts_blocking = False
         with session.hooks.recorder.in_helper():
             session.hooks.recorder.add_compute(round(seconds * 1e9), "add_compute")

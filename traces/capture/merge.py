@@ -22,6 +22,10 @@ NO_ITERATION = (
     "an iteration ends at an optimiser step or at traces.capture.end_iteration(), and every rank "
     "needs one"
 )
+NO_PROFILED_ITERATION = (
+    "no iteration has GPU times. The profiler starts once an iteration has ended outside the "
+    "backward pass, so capture at least two, or call traces.capture.begin_iterations()."
+)
 _COPIED_FIELDS = ("duration_ns", "size_bytes", "root", "peer", "deadline_ns", "max_passes", "name")
 
 Ranks = dict[int, RankFile]
@@ -71,6 +75,9 @@ def _read_run(folder: Path) -> Ranks:
 
 
 def _merge(ranks: Ranks) -> Trace:
+    for number, rank in ranks.items():
+        if rank.refusal:
+            raise TraceError(f"rank {number}: {rank.refusal}")
     notes = [note for rank in ranks.values() for note in rank.notes]
     notes += _keep_common_iterations(ranks)
     first = ranks[min(ranks)]
@@ -87,6 +94,11 @@ def _merge(ranks: Ranks) -> Trace:
         name: fact for rank in reversed(ranks.values()) for name, fact in rank.description.items()
     }
     startup = _startup_iterations(ranks, stated.pop("startup_iterations", None))
+    if unprofiled := max(rank.unprofiled for rank in ranks.values()):
+        if unprofiled >= len(first.iterations):
+            raise TraceError(" ".join([NO_PROFILED_ITERATION, *dict.fromkeys(notes)]))
+        notes.append(f"Iterations that ran before the profiler, with host times: {unprofiled}.")
+        startup = max(startup, unprofiled)
     if startup >= len(first.iterations):
         startup = len(first.iterations) - 1
         notes.append("The capture ended during start-up, so its last iteration stands for all.")
@@ -227,6 +239,9 @@ def _startup_iterations(ranks: Ranks, stated: int | None) -> int:
         return max(0, stated - skipped)
     startup = 0 if skipped else 1
     for rank in ranks.values():
+        # A job that records CUDA graphs again and again does so as part of its work.
+        warm_up = [at + 1 for at in rank.graph_iterations if at < len(rank.iterations) / 2]
+        startup = max([startup, *warm_up])
         compute_ns = [
             sum(entry.get("duration_ns", 0) for entry in iteration.entries)
             for iteration in rank.iterations

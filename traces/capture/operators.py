@@ -26,6 +26,7 @@ OPERATORS = {
     "broadcast_": Operator("broadcast", "tensors"),
     "reduce_": Operator("reduce", "tensors"),
     "gather_": Operator("gather", "input_tensors"),
+    "gather_into_tensor_": Operator("gather", "input_tensor"),  # from torch 2.14
     "scatter_": Operator("scatter", "input_tensors"),
     "alltoall_": Operator("all_to_all", "input_tensors"),
     "alltoall_base_": Operator("all_to_all", "input"),

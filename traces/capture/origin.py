@@ -61,7 +61,7 @@ def job_origin() -> dict[str, str]:
         "source": "live capture",
         "hardware": _processor(),
         "backend": dist.get_backend_config() if backend == "undefined" else backend,
-        "clock": "CPU time of the training thread",
+        "clock": "the training thread's CPU time, and its blocking other than on the network",
         "torch": torch.__version__,
         "python": platform.python_version(),
     }

@@ -1,171 +1,113 @@
-"""One run of torch.profiler, and the graph that it gives each piece of a timeline."""
+"""One run of PyTorch's profiler, which records the GPU and capture's own spans and nothing else."""
 
-import itertools
 import json
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch._C._profiler import RecordScope, _ExperimentalConfig
 
-from traces.activity import rank_activity
-from traces.capture.timeline import Entry
-from traces.graph import Node
+from traces.capture import gpu
+from traces.capture.labels import SPAN_PREFIX, Facts
+from traces.capture.timeline import Piece
+from traces.graph import TraceError
 
-Piece = list[Entry]  # ends with its mark
-
-STEP_PREFIX = "ProfilerStep#"
-STEP_NAME = f"{STEP_PREFIX}cc-testbed"
-UNSEEN_NOTE = "Operations of the job's other threads start with the operation before them."
-
-_new_ids = itertools.count(-1, -1)  # the timeline's count up
+# These spare the profiler work that nothing here needs; older versions lack them.
+_SHORTCUTS = ("trace_only", "disable_external_correlation")
 
 
-def _label_text(entry: Entry) -> str:
-    return f"cc-testbed#{entry['id']}"
+class Span:
+    """A stretch of one thread's time in the profile. `labels` lists what its facts can say."""
+
+    def __init__(self, handle: Any = None, facts: Facts | None = None) -> None:
+        self._handle, self._facts = handle, facts
+
+    def close(self, **facts: Any) -> None:
+        handle, self._handle = self._handle, None
+        if handle is not None and self._facts is not None:
+            torch.autograd._record_function_with_args_exit(handle)
+            self._facts.update(facts)
 
 
-@contextmanager
-def _span(name: str) -> Iterator[None]:
-    """As `record_function`, but lighter, and not taken for one of the job's own."""
-    handle = torch.autograd._record_function_with_args_enter(name)
-    try:
-        yield
-    finally:
-        torch.autograd._record_function_with_args_exit(handle)
-
-
-def label(entry: Entry) -> AbstractContextManager[None]:
-    return _span(_label_text(entry))
+NO_SPAN = Span()
 
 
 class ProfileRun:
-    """Profiles from construction until `finish`, with a profiler step for each piece.
+    """Profiles the calling thread, and autograd's, from construction until `finish`.
 
-    Recording every host operator slows the host, and is needed only to find its waits for gloo.
-    torch.profiler cannot leave them out, so this makes the calls that it is built on.
+    Ranges of the job and of torch are switched off. They cost time, and one that outlived its run
+    would write into that run's freed memory, so runs could end only where none was open.
     """
 
-    def __init__(self, rank: int, world_size: int, host_operators: bool) -> None:
-        self._rank, self._world_size = rank, world_size
+    def __init__(self) -> None:
+        self.has_other_threads = False  # whether any that it does not follow has communicated
         self._pieces: list[Piece | None] = []
-        self._step = ExitStack()
+        self._facts: list[Facts] = []
+        self._spans: list[Span] = []
+        self._on_gpu = bool(gpu.devices())
+        known = [name for name in _SHORTCUTS if name in str(_ExperimentalConfig.__init__.__doc__)]
+        options: dict[str, Any] = dict.fromkeys(["enable_cuda_sync_events", *known], True)
         settings = torch.autograd.profiler.profile(
             use_device="cuda" if torch.cuda.is_initialized() else None,
             use_kineto=True,
-            experimental_config=_ExperimentalConfig(enable_cuda_sync_events=True),
+            experimental_config=_ExperimentalConfig(**options),
         )
         config, activities = settings.config(), settings.kineto_activities
-        scopes = set() if host_operators else {RecordScope.USER_SCOPE}
         torch.autograd._prepare_profiler(config, activities)
-        torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
-        self._begin_step()
+        if self._on_gpu:
+            gpu.record_cuda_events(True)
+        torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+        self._step = self.open_span({"step": False})
+
+    def open_span(self, facts: Facts) -> Span:
+        if not torch.autograd._profiler_enabled():
+            self.has_other_threads = True
+            return NO_SPAN
+        name = f"{SPAN_PREFIX}{len(self._facts)}"
+        self._facts.append(facts)
+        torch.autograd._enable_record_function(True)
+        span = Span(torch.autograd._record_function_with_args_enter(name), facts)
+        torch.autograd._enable_record_function(False)
+        self._spans.append(span)
+        return span
 
     def end_piece(self, piece: Piece | None) -> None:
         """What ran since the last call was `piece`; None if its times are not wanted."""
-        self._step.close()
+        self._step.close(step=bool(piece))
         self._pieces.append(piece)
         if piece:
             piece[-1]["awaits_profile"] = True
-        self._begin_step()
+        self._step = self.open_span({"step": False})
 
-    def finish(self) -> tuple[list[Piece], list[str]]:
-        """The ended pieces with profiled times, and notes on what had to be assumed."""
-        self._step.close()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        result = torch.autograd._disable_profiler()
+    def stop(self) -> Any:
+        for span in self._spans:
+            span.close()
+        torch.autograd._enable_record_function(True)
+        if self._on_gpu:
+            gpu.record_cuda_events(False)
+        return torch.autograd._disable_profiler()
+
+    def finish(self) -> IO[bytes] | None:
+        """A nameless file for `retiming`: the profile, then a line about its pieces and spans."""
+        try:
+            gpu.drain()
+            overflowed = self._on_gpu and getattr(torch.autograd, "_is_kineto_stopped", bool)()
+        finally:
+            result = self.stop()
+        if overflowed:
+            raise TraceError("an iteration overflowed the profiler's GPU buffers")
         if not any(self._pieces):
-            return [], []
+            return None
+        request = {
+            "pieces": self._pieces,
+            "facts": self._facts,
+            "on_gpu": self._on_gpu,
+            "has_other_threads": self.has_other_threads,
+        }
         with TemporaryDirectory() as scratch:
             path = Path(scratch, "profile.json")
             result.save(str(path))
-            events = json.loads(path.read_text("utf-8", "replace"), strict=False)["traceEvents"]
-        return retime(self._pieces, events, self._rank, self._world_size)
-
-    def _begin_step(self) -> None:
-        self._step.enter_context(_span(STEP_NAME))
-
-
-def retime(
-    pieces: Sequence[Piece | None], events: list[dict[str, Any]], rank: int, world_size: int
-) -> tuple[list[Piece], list[str]]:
-    """Rebuild each piece from its step of the profile. Operations and marks keep their ids."""
-    operations = {
-        _label_text(entry): entry for piece in pieces for entry in piece or () if "channel" in entry
-    }
-    labelled = {text: Node(entry["op"], name=text) for text, entry in operations.items()}
-    # A profiler of the job's own marks steps even while it is only waiting for its turn.
-    ours = (
-        event
-        for event in events
-        if (name := event.get("name", "")) == STEP_NAME or not name.startswith(STEP_PREFIX)
-    )
-    activity = rank_activity(ours, rank=rank, world_size=world_size, labelled=labelled)
-    ids: dict[int, int] = {}  # by position in the activity's nodes
-    awaited: set[int] = set()
-    rebuilt = []
-    # The step that was open at the end is no piece, so what is said about it does not matter.
-    notes = [note for note in activity.notes if not note.startswith(STEP_PREFIX)]
-    notes = [re.sub("; `testbed capture`.*", ".", note) for note in notes]
-    for piece, step in zip(pieces, _steps(activity.nodes), strict=False):
-        if piece is None:
-            continue
-        entries = []
-        for position, node in step:
-            if node.op == "iteration_end":
-                entry = {"op": "mark", "id": piece[-1]["id"]}
-            elif node.op == "compute":
-                entry = {"op": "compute", "id": next(_new_ids), "duration_ns": node.duration_ns}
-            else:
-                entry = dict(operations[node.name])
-            ids[position] = entry["id"]
-            after = [at for at in node.after if at in ids]
-            entry["after"] = [ids[at] for at in after]
-            if all(at < step[0][0] for at in after):
-                entry["after"] += piece[-1]["since"]
-            entries.append(entry)
-        if _restore_unseen(entries, piece):
-            notes.append(UNSEEN_NOTE)
-        awaited.update(piece[-1]["awaited"])
-        _settle_end(entries, piece, awaited)
-        rebuilt.append(entries)
-    return rebuilt, notes
-
-
-def _restore_unseen(entries: Piece, piece: Piece) -> bool:
-    """Put back the operations of threads that the profiler does not follow, in launch order."""
-    seen = {entry["id"]: entry for entry in entries}
-    operations = [entry for entry in piece if "channel" in entry]
-    previous = None
-    for entry in operations:
-        if entry["id"] in seen:
-            previous = seen[entry["id"]]
-            continue
-        position = entries.index(previous) + 1 if previous else 0
-        previous = {**entry, "after": previous["after"] if previous else piece[-1]["since"]}
-        entries.insert(position, previous)
-    return any(entry["id"] not in seen for entry in operations)
-
-
-def _steps(nodes: Sequence[Node]) -> Iterator[list[tuple[int, Node]]]:
-    step = []
-    for position, node in enumerate(nodes):
-        step.append((position, node))
-        if node.op == "iteration_end":
-            yield step
-            step = []
-
-
-def _settle_end(entries: Piece, piece: Piece, awaited: set[int]) -> None:
-    """A profile shows what happened to end in time. The hooks saw what the job waits for."""
-    end = entries[-1]
-    running = {entry["id"]: entry for entry in entries if "channel" in entry}
-    after = piece[-1]["awaited"][:]
-    for id_ in end["after"]:
-        after += running[id_]["after"] if id_ in running and id_ not in awaited else [id_]
-    end["after"] = after
+            with path.open("a", encoding="utf-8") as file:
+                file.write("\n" + json.dumps(request))
+            return path.open("rb")

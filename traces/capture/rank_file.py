@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from traces.capture.recorder import FILE_FORMAT
+from traces.capture.recorder import FILE_FORMAT, PROFILER_CLOCK
 from traces.capture.timeline import Entry
 from traces.graph import TraceError
 
@@ -30,6 +30,9 @@ class RankFile:
         default_factory=dict
     )  # by an any-source receive's id
     profiled: dict[int, list[Entry]] = field(default_factory=dict)  # pieces, by their mark's id
+    unprofiled: int = 0  # leading iterations of a GPU job that have only the host's times
+    graph_iterations: list[int] = field(default_factory=list)  # in which CUDA graphs were recorded
+    refusal: str | None = None
 
 
 def read_header(path: Path) -> dict[str, Any] | None:
@@ -69,6 +72,7 @@ def read_rank(path: Path) -> RankFile:
 
 def _use_profiled_pieces(rank: RankFile) -> None:
     """Swap in the profiler's graphs, and stop at the first iteration that lacks one."""
+    on_gpu = rank.description.get("clock") == PROFILER_CLOCK
     for position, iteration in enumerate(rank.iterations):
         entries: list[Entry] = []
         piece_start = 0
@@ -81,8 +85,8 @@ def _use_profiled_pieces(rank: RankFile) -> None:
                 entries[piece_start:] = rank.profiled[entry["id"]]
             if entry["op"] == "mark":
                 piece_start = len(entries)
-        if rank.profiled and not any("awaits_profile" in entry for entry in iteration.entries):
-            rank.notes.append(f"Iteration {position} ran before the profiler, and has CPU times.")
+        if on_gpu and not any("awaits_profile" in entry for entry in iteration.entries):
+            rank.unprofiled = position + 1
         iteration.entries = entries
 
 
@@ -98,7 +102,7 @@ def _apply(record: dict[str, Any], rank: RankFile) -> None:
             iteration.last_optimizer = record.get("optimizer")
     elif "restart" in record:
         earlier = rank.iterations if record["restart"] == "keep" else []
-        rank.iterations = []
+        rank.iterations, rank.graph_iterations = [], []
         # The stretches that optimiser steps ended were all part of the job's first iteration.
         for stretch in earlier:
             _apply({"iteration": 0, "nodes": stretch.entries, "metrics": stretch.metrics}, rank)
@@ -107,6 +111,10 @@ def _apply(record: dict[str, Any], rank: RankFile) -> None:
         rank.sources[node] = {"peer": peer, "sequence": sequence}
     elif "profiled" in record:
         rank.profiled.update({piece[-1]["id"]: piece for piece in record["profiled"]})
+    elif "graph" in record:
+        rank.graph_iterations.append(record["graph"] - rank.header["skip_iterations"])
+    elif "refusal" in record:
+        rank.refusal = record["refusal"]
     elif "group" in record:
         rank.groups[record["group"]] = tuple(record["members"])
     elif "describe" in record:

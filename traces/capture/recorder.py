@@ -6,6 +6,8 @@ The file is JSON lines: a header, then records with these keys.
     restart                     marks are explicit from here: "drop" or "keep" what came before
     source                      [node, peer, sequence] of an any-source receive, once it is known
     profiled                    pieces of earlier stretches, with the profiler's times
+    graph                       a CUDA graph was recorded in that iteration
+    refusal                     why no true trace can be made of the job
     group, members              the global ranks of a process group
     describe, note              facts about the whole job
 """
@@ -28,9 +30,12 @@ FILE_FORMAT = "cc-testbed-rank-1"
 FILE_PATTERN = "rank-*.jsonl"
 WORLD_CHANNEL = "world"
 BUCKET_REBUILD = "DDP bucket rebuild"
+PROFILER_CLOCK = "torch.profiler"
 
 # A job that never ends an iteration must not fill its memory with nodes.
 MAX_ITERATION_NODES = 250_000
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -84,7 +89,6 @@ class Recorder:
         self._window = window
         self._iteration = 0
         self._last_iteration: int | None = None
-        self._taken_ids = 0  # nodes below this id belong to stretches that have ended
         self._stepped: set[int] = set()  # the optimisers that have stepped in this iteration
         self._explicit_marks = False
         self._pauses = 0
@@ -105,7 +109,9 @@ class Recorder:
     def give_up(self, error: Exception) -> None:
         print(f"cc-testbed: capture stopped, and the job goes on: {error!r}", file=sys.stderr)
         with suppress(OSError, ValueError):
-            self._write(note=f"Capture stopped early ({type(error).__name__}).")
+            # Other errors' texts may hold paths, which a trace must not.
+            reason = error if isinstance(error, TraceError) else type(error).__name__
+            self._write(note=f"Capture stopped early ({reason}).")
         with suppress(Exception):
             self.close()
         self.closed = True
@@ -113,7 +119,7 @@ class Recorder:
     @guarded
     def launch(self, entry: Entry, root: Entry | None = None) -> None:
         """An operation starts: from the program, or from a callback on the operation `root`."""
-        self.count_time()
+        self._count_time()
         self._launch(entry, root)
 
     def _launch(self, entry: Entry, root: Entry | None = None) -> None:
@@ -126,7 +132,7 @@ class Recorder:
             self.timeline.follow(entry, root)
         else:
             self.timeline.launch(entry)
-        if entry["id"] - self._taken_ids > MAX_ITERATION_NODES:
+        if entry["id"] - self.timeline.taken_ids > MAX_ITERATION_NODES:
             raise TraceError(f"no iteration ended within {MAX_ITERATION_NODES} steps")
 
     @guarded
@@ -138,10 +144,13 @@ class Recorder:
             self._write(source=[entry["id"], peer, entry["sequence"]])
 
     @guarded
-    def count_time(self) -> None:
-        """The program stops computing, until `skip_time`."""
+    def count_time(self, loading: bool = False) -> None:
+        """The program stops computing, or `loading` data, until `skip_time`."""
+        self._count_time(loading)
+
+    def _count_time(self, loading: bool = False) -> None:
         if not self._pauses:
-            self.timeline.count_time()
+            self.timeline.count_time(loading)
 
     @guarded
     def skip_time(self) -> None:
@@ -149,10 +158,22 @@ class Recorder:
 
     @guarded
     def join(self, entry: Entry) -> None:
-        """What follows needs the operation to have ended."""
+        """What follows needs the operation to have ended, and may be about to wait for it."""
         if "id" in entry:
-            self.count_time()
-            self.timeline.join(entry)
+            self._count_time()
+            self.timeline.join(entry, ended=False)
+
+    @guarded
+    def waited(self, entry: Entry) -> None:
+        """The time since the last event went on waiting for the operation."""
+        self.timeline.skip_time()
+        if "id" in entry:
+            self.timeline.join(entry, ended=True)
+
+    @guarded
+    def join_by_mark(self, entry: Entry) -> None:
+        if "id" in entry:
+            self.timeline.join_by_mark(entry)
 
     @guarded
     def wait_for_some(self, watched: Sequence[Entry], need: int, deadline_ns: int | None) -> None:
@@ -182,7 +203,7 @@ class Recorder:
         self.count_time()
         if self._pauses:
             return
-        if self.timeline.next_id != begun or entry.get("id", -1) < self._taken_ids:
+        if self.timeline.next_id != begun or entry.get("id", -1) < self.timeline.taken_ids:
             self.note(
                 "Some repeated passes replay at their captured count: they communicated, or "
                 "overlapped an operation of an earlier iteration."
@@ -248,6 +269,16 @@ class Recorder:
             self._write(iteration=self._last_iteration, nodes=[], metrics=metrics)
 
     @guarded
+    def prepares_graph(self) -> None:
+        # After an optimiser's step, the count moves on only when the next one is due.
+        self._write(graph=self._iteration + (bool(self._stepped) and not self._explicit_marks))
+
+    @guarded
+    def refuse(self, reason: str) -> None:
+        self._write(refusal=reason)
+        raise TraceError(reason)
+
+    @guarded
     def describe(self, facts: dict[str, Any]) -> None:
         self._write(describe=facts)
 
@@ -274,10 +305,8 @@ class Recorder:
         self._write(restart=earlier)
 
     def _take(self) -> list[Entry]:
-        self.count_time()
-        nodes = self.timeline.take()
-        self._taken_ids = self.timeline.next_id
-        return nodes
+        self._count_time()
+        return self.timeline.take()
 
     def _end_stretch(self, advance: int = 0, **facts: int) -> None:
         nodes = self._take()
@@ -303,4 +332,4 @@ class Recorder:
         return self._sequences[stream]
 
     def _write(self, **record: Any) -> None:
-        self._file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+        self._file.write(_encode(record).encode() + b"\n")

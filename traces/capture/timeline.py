@@ -1,43 +1,18 @@
-"""One rank's dependency graph, built as the program runs and timed by its CPU clock."""
+"""One rank's dependency graph, built as the program runs and timed on the host."""
 
 import threading
-import time
 from collections.abc import Iterable
 from typing import Any
+
+from traces.capture.clock import ProgramClock
 
 # The fields of a `traces.graph.Node`, plus an `id` that `after` and `watch` refer to. A message
 # also has a `channel` and a `sequence` number, by which the merge finds its counterparts.
 Entry = dict[str, Any]
+Piece = list[Entry]  # ends with its mark
 
 # Less than this between a launch and its wait is call overhead, and joins the next span.
 SHORTEST_OVERLAP_NS = 50_000
-
-
-class ProgramClock:
-    """CPU time of the thread that runs the training loop, readable from any thread.
-
-    That thread takes its share of every intra-op parallel region, so its time is the region's
-    length. The process's time would add up the pool's threads, and gloo's too.
-    """
-
-    def __init__(self) -> None:
-        self.thread = threading.current_thread()
-        self._read_ns = time.thread_time_ns()
-        find_clock = getattr(time, "pthread_getcpuclockid", None)
-        self._clock_id = find_clock and find_clock(threading.get_ident())
-
-    @property
-    def is_own_thread(self) -> bool:
-        return threading.current_thread() is self.thread
-
-    def lap_ns(self) -> int:
-        """The time used since the last lap."""
-        before_ns = self._read_ns
-        if self.is_own_thread:
-            self._read_ns = time.thread_time_ns()
-        elif self._clock_id and self.thread.is_alive():
-            self._read_ns = time.clock_gettime_ns(self._clock_id)
-        return self._read_ns - before_ns
 
 
 class Timeline:
@@ -46,7 +21,9 @@ class Timeline:
     def __init__(self) -> None:
         self.clock = ProgramClock()
         self.span_ns = 0
+        self.counts_blocking = True  # until the job states its delays itself
         self.next_id = 0
+        self.taken_ids = 0  # nodes below this id belong to stretches that have ended
         self.last_piece: list[Entry] = []  # the nodes up to the latest mark, from the one before
         self._piece: list[Entry] = []
         self._awaited: list[int] = []  # in this piece
@@ -54,15 +31,28 @@ class Timeline:
         self._frontier: list[int] = []  # what the program's next step comes after
         self._chains: dict[int, list[int]] = {}  # an operation, then those its callbacks launched
         self._side_waits: dict[int, list[int]] = {}  # what each other thread has waited for
+        self._in_flight: set[int] = set()
+        self._wait_is_hidden = False  # the program may be waiting for an operation, unobserved
 
-    def count_time(self) -> None:
-        """Add the time since the last event to the open span."""
+    def count_time(self, loading: bool = False) -> None:
+        """Add the time since the last event to the open span.
+
+        Blocking counts too, unless the network may be the reason. It is not if `loading` data.
+        """
         self.span_ns += self.clock.lap_ns()
+        blocked_ns, used_disk = self.clock.blocked_lap()
+        if blocked_ns and self.counts_blocking:
+            on_network = self._wait_is_hidden or (self._in_flight and not used_disk)
+            if loading or (self.clock.sees_queuing and not on_network):
+                self.span_ns += blocked_ns
+        if self._wait_is_hidden and self.clock.is_own_thread:
+            self._wait_is_hidden = False
 
     def skip_time(self) -> None:
         """Leave out the time since the last event: it went on the network or on capture."""
         if self.clock.is_own_thread:
             self.clock.lap_ns()
+            self.clock.blocked_lap()
 
     def close_span(self) -> None:
         if self.span_ns:
@@ -78,6 +68,7 @@ class Timeline:
         """Add a node that runs beside the program."""
         self.close_span()
         self._add(entry, self._frontier + self._side_waits.get(threading.get_ident(), [])[-1:])
+        self._in_flight.add(entry["id"])
 
     def follow(self, entry: Entry, root: Entry) -> None:
         """Add an operation that a callback on `root` launched. Who awaits `root` awaits it too."""
@@ -88,16 +79,24 @@ class Timeline:
             self._awaited.append(entry["id"])
             self._frontier.append(entry["id"])
 
-    def join(self, entry: Entry) -> None:
-        """Make what follows on this thread wait for `entry`."""
+    def join(self, entry: Entry, ended: bool) -> None:
+        """Make what follows on this thread wait for `entry`, which may not have `ended` yet."""
         chain = self._chains.get(entry["id"], [entry["id"]])
         self._awaited += chain
+        self._in_flight.discard(entry["id"])
         if not self.clock.is_own_thread:
             self._side_waits.setdefault(threading.get_ident(), []).extend(chain)
+            self._wait_is_hidden = True
             return
+        self._wait_is_hidden |= not ended
         if self.span_ns >= SHORTEST_OVERLAP_NS:
             self.close_span()
         self._frontier += chain
+
+    def join_by_mark(self, entry: Entry) -> None:
+        """The wait for `entry` cannot be seen, so it is at the piece's end at the latest."""
+        self._awaited.append(entry["id"])
+        self._side_waits.setdefault(0, []).append(entry["id"])
 
     def mark(self) -> None:
         """End a piece with a node that takes no time and follows everything waited for."""
@@ -114,6 +113,9 @@ class Timeline:
         """Hand over the nodes so far, the last of them a mark."""
         self.mark()
         self._chains.clear()
+        # What has gone unawaited for a whole stretch may never be awaited.
+        self._in_flight = {id_ for id_ in self._in_flight if id_ >= self.taken_ids}
+        self.taken_ids = self.next_id
         entries, self._entries = self._entries, []
         if not self.clock.is_own_thread:
             self.clock = ProgramClock()

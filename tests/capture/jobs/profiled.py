@@ -1,12 +1,15 @@
-"""DDP for long enough that the profiler restarts, and then under the job's own profiler."""
+"""DDP with frequent restarts of the profiler, and then under the job's own profiler."""
 
 import torch
 import torch.distributed as dist
 from ranks import run
 from torch.nn.parallel import DistributedDataParallel
 
+from traces.capture import profiled
+
 
 def main(rank):
+    profiled.RUN_S = 0.005
     model = DistributedDataParallel(torch.nn.Linear(256, 256))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 

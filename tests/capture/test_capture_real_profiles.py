@@ -1,0 +1,89 @@
+"""Real A100 and V100 profiles, handed to the live path in the place of the profiler's result."""
+
+import gzip
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from traces.activity import rank_activity
+from traces.activity.calls import Job, find_calls
+from traces.activity.events import read_events
+from traces.capture import profiled
+from traces.capture.labels import SPAN_PREFIX
+from traces.capture.merge import merge_ranks
+from traces.capture.recorder import Window
+
+SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "kineto"
+HOST_CATEGORIES = {"cpu_op", "user_annotation", "operator"}  # which the live path does not record
+
+
+def capture_from(events, world_size, folder, monkeypatch):
+    """Make the profile's calls on a recorder, and give its spans the times that they had."""
+    profile = read_events(events, None)
+    calls, _ = find_calls(profile, Job(0, world_size, {}), None)
+    calls = [call for call in calls if call.node]
+    header = {"run": "", "rank": 0, "world_size": world_size}
+    header["origin"] = {"command": "", "backend": "fake"}  # one rank stands for all
+    recorder = profiled.ProfiledRecorder(folder / "rank-0.jsonl", header, Window(use_profiler=True))
+    saved = [event for event in events if event.get("cat", "").lower() not in HOST_CATEGORIES]
+    spans = []
+
+    def add_span(lane, start_ns, end_ns):
+        times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
+        name = f"{SPAN_PREFIX}{len(spans)}"
+        spans.append({"ph": "X", "cat": "user_annotation", "name": name, "tid": lane, **times})
+
+    def disable_profiler(disable=torch.autograd._disable_profiler):
+        disable()
+        text = json.dumps({"traceEvents": saved + spans})
+        return SimpleNamespace(save=lambda path: Path(path).write_text(text))
+
+    monkeypatch.setattr(torch.autograd, "_disable_profiler", disable_profiler)
+    monkeypatch.setattr(profiled, "RUN_S", float("inf"))
+    recorder.begin_iterations()
+    ends_ns = [step.start_ns for step in profile.steps[1:]] + [profile.steps[-1].end_ns]
+    for step, end_ns in zip(profile.steps, ends_ns, strict=True):
+        add_span(step.lane, step.start_ns, end_ns)
+        for call in calls:
+            if step.start_ns <= call.outer.start_ns < end_ns:
+                entry = {"op": call.node.op, "size_bytes": call.node.size_bytes}
+                entry |= {"channel": "world", "via": "nccl" if call.kernels else "local"}
+                recorder.launch(entry)
+                recorder.span(call=entry["id"]).close()
+                add_span(call.outer.lane, call.outer.start_ns, call.outer.end_ns)
+                recorder.join(entry)
+        recorder.end_iteration()
+    add_span(step.lane, end_ns, end_ns)
+    recorder.close()
+    return merge_ranks(folder)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "world_size", "messages"),
+    [
+        ("a100-ddp-2rank/rank-0.*", 2, 21),
+        ("a100-16rank/rank-0.*", 16, 85),
+        ("v100-dlrm-8rank/worker0_*", 8, 8),
+        ("sampled-128rank/sampled_rank-0.*", 128, 10),
+    ],
+)
+def test_the_live_path_agrees_with_the_importer(
+    pattern, world_size, messages, tmp_path, monkeypatch, iteration
+):
+    path = next(SAMPLES.glob(pattern), None)
+    if path is None:
+        pytest.skip(f"{SAMPLES} lacks {pattern}")
+    events = json.loads(gzip.decompress(path.read_bytes()), strict=False)["traceEvents"]
+    activity = rank_activity(events, rank=0, world_size=world_size)
+    imported = SimpleNamespace(ranks={0: activity.nodes})
+    live = capture_from(events, world_size, tmp_path, monkeypatch)
+    assert live.iterations == len(activity.step_ns)
+    steps = [(iteration(live, 0, at), iteration(imported, 0, at)) for at in range(live.iterations)]
+    assert sum(len(step.moved()) for step, _ in steps) == messages
+    for step, expected in steps:
+        assert step.moved() == expected.moved()
+        for message_s in (0, 0.001, 0.01, 0.1):
+            assert step.finish_s(message_s) == pytest.approx(expected.finish_s(message_s), rel=1e-3)
