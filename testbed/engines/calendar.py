@@ -15,7 +15,8 @@ BUCKET_MASK = (1 << BUCKET_BITS) - 1
 CODE_MASK = (1 << CODE_BITS) - 1
 BUCKETS = 1 << 13
 WORDS = BUCKETS // 64
-BATCH_LIMIT = 512
+CHUNK_WORDS = 32
+BATCH_LIMIT = 2048
 LANES = 8
 LARGEST = (1 << 63) - 1
 
@@ -28,21 +29,16 @@ class Cursor:
     batch_count: int
     wheel_count: int
     heap_count: int
-    free_entry: int
-    entries_used: int
+    free_chunk: int
+    words_used: int
     capacity: int
-
-
-class Entry:
-    value: int
-    next: int  # entry 0 ends a list
 
 
 class Calendar(Bundle):
     cursor: Cursor
-    heads: Table[int]
+    ends: Table[int]  # by bucket, the word after its last entry
     occupied: Table[int]  # a bit per bucket
-    entries: Table[Entry]
+    chunks: Table[int]  # each starts with the end of the one before, or 0
     unsorted: Table[int]
     batch: Table[int]
     heap: Table[Event]
@@ -50,7 +46,7 @@ class Calendar(Bundle):
 
 def new_calendar(events: int) -> Storage:
     calendar = Storage(Calendar)
-    calendar.allocate("heads", BUCKETS)
+    calendar.allocate("ends", BUCKETS)
     calendar.allocate("occupied", WORDS)
     calendar.allocate("unsorted", BATCH_LIMIT + LANES)
     calendar.allocate("batch", BATCH_LIMIT)
@@ -62,8 +58,9 @@ def make_room(calendar: Storage, events: int) -> None:
     """Ensure that this many more events fit."""
     cursor = calendar["cursor"]
     pending = int(cursor["wheel_count"] + cursor["heap_count"])
-    used = min(int(cursor["entries_used"]) + 1, len(calendar["entries"]))
-    calendar.reserve("entries", pending + events, used)
+    used = min(int(cursor["words_used"]) + CHUNK_WORDS, len(calendar["chunks"]))
+    chunks = 2 + BUCKETS + (pending + events) // (CHUNK_WORDS - 1)
+    calendar.reserve("chunks", chunks * CHUNK_WORDS, used)
     calendar.reserve("heap", pending + events, int(cursor["heap_count"]))
     cursor["capacity"] = pending + events - 1
 
@@ -110,24 +107,32 @@ def _heap_pop(c: Calendar) -> None:
 
 
 @inlined
-def push(c: Calendar, time_ps: int, code: int) -> None:
+def _new_chunk(c: Calendar) -> int:
     cursor = c.cursor
+    chunk = cursor.free_chunk
+    if chunk == 0:
+        cursor.words_used += CHUNK_WORDS
+        return cursor.words_used
+    cursor.free_chunk = c.chunks[chunk]
+    return chunk
+
+
+@inlined
+def push(c: Calendar, time_ps: int, code: int) -> None:
     bucket = time_ps >> BUCKET_BITS
-    if not 0 < bucket - cursor.bucket < BUCKETS:
+    if not 0 < bucket - c.cursor.bucket < BUCKETS:
         _heap_push(c, time_ps, code)
         return
-    index = cursor.free_entry
-    if index == 0:
-        cursor.entries_used += 1
-        index = cursor.entries_used
-    else:
-        cursor.free_entry = c.entries[index].next
     slot = bucket & (BUCKETS - 1)
-    c.entries[index].value = (time_ps & BUCKET_MASK) << CODE_BITS | code
-    c.entries[index].next = c.heads[slot]
-    c.heads[slot] = index
-    c.occupied[slot >> 6] |= 1 << (slot & 63)
-    cursor.wheel_count += 1
+    end = c.ends[slot]
+    if end & (CHUNK_WORDS - 1) == 0:
+        chunk = _new_chunk(c)
+        c.chunks[chunk] = end
+        end = chunk + 1
+        c.occupied[slot >> 6] |= 1 << (slot & 63)
+    c.chunks[end] = (time_ps & BUCKET_MASK) << CODE_BITS | code
+    c.ends[slot] = end + 1
+    c.cursor.wheel_count += 1
 
 
 @inlined
@@ -158,23 +163,24 @@ def _open(c: Calendar, bucket: int) -> None:
     cursor = c.cursor
     slot = bucket & (BUCKETS - 1)
     cursor.bucket = bucket
-    first = index = c.heads[slot]
-    c.heads[slot] = 0
+    end, count = c.ends[slot], 0
+    c.ends[slot] = 0
     c.occupied[slot >> 6] &= ~(1 << (slot & 63))
-    count = 0
-    while True:
-        entry = c.entries[index]
-        cursor.wheel_count -= 1
-        if count < BATCH_LIMIT:
-            c.unsorted[count] = entry.value
-            count += 1
+    while end:
+        chunk = (end - 1) & -CHUNK_WORDS
+        entries = end - chunk - 1
+        cursor.wheel_count -= entries
+        if count + CHUNK_WORDS <= BATCH_LIMIT:
+            for offset in range(CHUNK_WORDS - 1):  # a fixed length copies faster
+                c.unsorted[count + offset] = c.chunks[chunk + 1 + offset]
+            count += entries
         else:
-            _heap_push(c, bucket << BUCKET_BITS | entry.value >> CODE_BITS, entry.value & CODE_MASK)
-        index = entry.next
-        if index == 0:
-            break
-    entry.next = cursor.free_entry
-    cursor.free_entry = first
+            for index in range(chunk + 1, end):
+                value = c.chunks[index]
+                _heap_push(c, bucket << BUCKET_BITS | value >> CODE_BITS, value & CODE_MASK)
+        end = c.chunks[chunk]
+        c.chunks[chunk] = cursor.free_chunk
+        cursor.free_chunk = chunk
     cursor.batch_next = 0
     cursor.batch_count = count
     if count == 1:
