@@ -5,10 +5,10 @@ A bucket is unordered until its turn, and is then sorted in one pass without bra
 
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from testbed.jit.bundles import Bundle, Storage, Table, prefetch
+from testbed.jit.bundles import Bundle, Storage, Table
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.events import ARRIVAL, CODE_BITS, KIND_SHIFT, TAG_MASK
-from testbed.model.tables import NEVER, Event, World
+from testbed.model.events import CODE_BITS
+from testbed.model.tables import NEVER, Event
 
 BUCKET_BITS = 63 - CODE_BITS  # an entry is one word: the time within its bucket, then the code
 BUCKET_MASK = (1 << BUCKET_BITS) - 1
@@ -208,14 +208,3 @@ def pop(c: Calendar) -> bool:
         return False
     _heap_pop(c)
     return True
-
-
-@inlined
-def prefetch_batch(c: Calendar, w: World) -> None:
-    """Packets in flight outgrow the cache, so load a new batch's all at once, not one by one."""
-    if c.cursor.batch_next != 1:
-        return
-    for index in range(1, c.cursor.batch_count):
-        code = c.batch[index] & CODE_MASK
-        if code >> KIND_SHIFT == ARRIVAL:
-            prefetch(w.packets[code & TAG_MASK])

@@ -2,10 +2,11 @@
 
 import ctypes
 
-from testbed.engines.calendar import Calendar, make_room, new_calendar, pop, prefetch_batch, push
+from testbed.engines.calendar import Calendar, make_room, new_calendar, pop, push
+from testbed.engines.lookahead import look_ahead
 from testbed.jit.bundles import Storage, address_of, call_address
 from testbed.jit.compiler import entry_point
-from testbed.model.events import ARRIVAL, KIND_SHIFT, SUBJECT_MASK, TAG_BITS
+from testbed.model.events import ARRIVAL, KIND_SHIFT, subject_of
 from testbed.model.step import step
 from testbed.model.tables import World
 
@@ -17,11 +18,11 @@ def _loop(w: World, c: Calendar, step_address: int) -> int:
             event = w.outbox[index]
             time_ps = event.time_ps
             if event.code >> KIND_SHIFT == ARRIVAL:
-                time_ps += w.ports[event.code >> TAG_BITS & SUBJECT_MASK].delay_ps
+                time_ps += w.ports[subject_of(event.code)].delay_ps
             push(c, time_ps, event.code)
         if result <= 0 or not pop(c):
             return result
-        prefetch_batch(c, w)
+        look_ahead(c, w)
         result = call_address(step_address, (address_of(w), c.cursor.time_ps, c.cursor.code))
 
 

@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from testbed.engines.calendar import Calendar, make_room, new_calendar, pop, prefetch_batch, push
+from testbed.engines.calendar import Calendar, make_room, new_calendar, pop, push
+from testbed.engines.lookahead import look_ahead
 from testbed.errors import ScenarioError
 from testbed.jit.bundles import Storage, address_of
 from testbed.jit.compiler import entry_point
@@ -30,7 +31,7 @@ def _pop(c: Calendar, w: World) -> int:
     """There is no world yet, or none any more, while ns-3 itself is set up and torn down."""
     found = pop(c)
     if address_of(w):
-        prefetch_batch(c, w)
+        look_ahead(c, w)
     return found
 
 

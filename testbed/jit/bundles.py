@@ -188,15 +188,19 @@ def call_address(_: Any, function: types.Type, arguments: types.Type) -> Any:
     return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
 
 
-@intrinsic
-def prefetch(_: Any, record: types.Type) -> Any:
-    """Start loading a record that will be needed soon."""
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, record: types.Type, lines: Any) -> Any:
+    """Start loading a record's first cache lines, which will be needed soon."""
+    last_byte = record.size - 1
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         flag = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(args[0], cgutils.voidptr_t), *map(flag, (1, 3, 1))])
+        start = builder.bitcast(args[0], cgutils.voidptr_t)
+        for line in range(lines.literal_value):
+            byte = builder.gep(start, [_WORD(min(last_byte, line * CACHE_LINE_BYTES))])
+            builder.call(function, [byte, *map(flag, (1, 3, 1))])
         return context.get_dummy_value()
 
-    return types.none(record), generate
+    return types.none(record, lines), generate

@@ -31,6 +31,11 @@ _event_code = inlined(event_code)
 
 
 @inlined
+def subject_of(code: int) -> int:
+    return code >> TAG_BITS & SUBJECT_MASK
+
+
+@inlined
 def emit(w: World, time_ps: int, kind: int, subject: int, tag: int) -> None:
     event = w.outbox[w.run.outbox_count]
     event.time_ps = time_ps

@@ -102,7 +102,7 @@ def step(w: World, now_ps: int, code: int) -> int:
     run.now_ps = now_ps
     run.outbox_count = 0
     kind = code >> events.KIND_SHIFT
-    subject = code >> events.TAG_BITS & events.SUBJECT_MASK
+    subject = events.subject_of(code)
     if kind in (events.ARRIVAL, events.CORRUPTED):
         _on_arrival(w, subject, code & events.TAG_MASK, kind == events.CORRUPTED)
     elif kind == events.PORT_WAKE:

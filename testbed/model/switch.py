@@ -103,7 +103,7 @@ def send_queued_data(w: World, port_id: int) -> None:
     packet_id = port.data_head
     packet = w.packets[packet_id]
     port.data_head = packet.next
-    prefetch(w.packets[max(0, packet.next)])
+    prefetch(w.packets[max(0, packet.next)], 2)
     port.queue_bytes -= packet.size_bytes
     if packet.ingress != NONE:
         _release(w, packet)

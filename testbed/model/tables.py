@@ -130,23 +130,24 @@ class Port:
     paused: bool
     pause_wanted: bool  # for the opposite direction, by this port's switch
     pause_sent: bool
-
+    threshold_shift: Int8
+    far_switch: Int32
+    sender_tail: Int32  # a NIC's ring of queue pairs with bytes to send
     delay_ps: int
     loss_rate: float
-    far_switch: Int32
-    threshold_shift: Int32
     held_bytes: int  # in the reserve and the shared pool
     headroom_used_bytes: int
-    headroom_bytes: int
-    sender_tail: Int32  # a NIC's ring of queue pairs with bytes to send
-    rate_gbps: float
     ecn_scale: float
+    peak_queue_bytes: int
+
+    # Seldom used, and so kept out of the first two cache lines.
+    headroom_bytes: int
+    rate_gbps: float
     random: int
     paused_since_ps: int
     paused_ps: int
     pauses: int
     marks: int
-    peak_queue_bytes: int
 
 
 class Switch:

@@ -1,0 +1,77 @@
+"""Loads into the cache what the calendar's next events will touch. It changes no state.
+
+Packets in flight outgrow the cache, and on large fabrics so do the ports. Asked for together, their
+loads overlap; met one event at a time, each would stall the model.
+"""
+
+from testbed.engines.calendar import CODE_MASK, Calendar
+from testbed.jit.bundles import prefetch
+from testbed.jit.compiler import compiled, inlined
+from testbed.model.events import ARRIVAL, KIND_SHIFT, PORT_WAKE, TAG_MASK, subject_of
+from testbed.model.tables import NONE, PAUSE, World
+
+CROWDED_EVENTS = 128  # in one bucket: a fabric with fewer has its ports in the cache
+STRIDE_EVENTS = 32
+PACKET_LINES, PORT_LINES, QP_LINES = 2, 2, 4  # the cache lines that hold their busy fields
+
+
+@inlined
+def _load_subject(w: World, code: int) -> None:
+    if code >> KIND_SHIFT == ARRIVAL:
+        prefetch(w.packets[code & TAG_MASK], PACKET_LINES)
+    if code >> KIND_SHIFT in (ARRIVAL, PORT_WAKE):
+        prefetch(w.ports[subject_of(code)], PORT_LINES)
+
+
+@inlined
+def _load_for_arrival(w: World, port_id: int, packet_id: int) -> None:
+    packet = w.packets[packet_id]
+    if packet.kind >= PAUSE:
+        return
+    if w.ports[port_id].far_switch != NONE:
+        prefetch(w.ports[w.hops[w.hops[packet.hop].next].port], PORT_LINES)
+    else:
+        prefetch(w.qps[packet.qp], QP_LINES)
+        prefetch(w.ports[port_id ^ 1], PORT_LINES)
+
+
+@inlined
+def _load_for_wake(w: World, port_id: int) -> None:
+    port = w.ports[port_id]
+    if port.control_head != NONE:
+        prefetch(w.packets[port.control_head], PACKET_LINES)
+    elif port.data_head != NONE:
+        packet = w.packets[port.data_head]
+        prefetch(w.hops[packet.hop], 1)
+        prefetch(w.ports[max(0, packet.ingress)], PORT_LINES)
+        prefetch(w.ports[max(0, packet.ingress) ^ 1], PORT_LINES)
+    elif port.sender_tail != NONE:
+        prefetch(w.qps[port.sender_tail], QP_LINES)
+
+
+@compiled
+def _load_stride(c: Calendar, w: World) -> None:
+    """The subjects of the stride after next, and what those of the next one point to."""
+    first, end = c.cursor.batch_next, c.cursor.batch_count
+    middle = min(end, first + STRIDE_EVENTS)
+    for index in range(first if first == 1 else middle, min(end, middle + STRIDE_EVENTS)):
+        _load_subject(w, c.batch[index] & CODE_MASK)
+    for index in range(first, middle):
+        code = c.batch[index] & CODE_MASK
+        if code >> KIND_SHIFT == ARRIVAL:
+            _load_for_arrival(w, subject_of(code), code & TAG_MASK)
+        elif code >> KIND_SHIFT == PORT_WAKE:
+            _load_for_wake(w, subject_of(code))
+
+
+@inlined
+def look_ahead(c: Calendar, w: World) -> None:
+    taken, count = c.cursor.batch_next, c.cursor.batch_count
+    if count >= CROWDED_EVENTS:
+        if taken % STRIDE_EVENTS == 1:
+            _load_stride(c, w)
+    elif taken == 1:
+        for index in range(1, count):
+            code = c.batch[index] & CODE_MASK
+            if code >> KIND_SHIFT == ARRIVAL:
+                prefetch(w.packets[code & TAG_MASK], PACKET_LINES)
