@@ -88,6 +88,7 @@ CASES = {
     "dumbbell-6": Case(["dumbbell-6"]),
     "contended-32": Case([CONTENDED]),
     "cluster-288": Case(["cluster-288"], 2, BASE_CONTROLLERS, hop_limit=4e8),
+    "cluster-288-control": Case(["cluster-288"], 2, BASE_CONTROLLERS, 4e8, is_control=True),
     "random": Case(RANDOM),
     "random-control": Case(RANDOM, 3, BASE_CONTROLLERS, is_control=True),
     "random-others": Case([random_scenario(n) for n in range(6, 9)], 3, OTHER_CONTROLLERS),
@@ -118,7 +119,7 @@ def both_ways(source: Any, cc: str, seed: int, case: Case, keep: Path) -> pd.Dat
         moved = [
             replace(job, start_ms=job.start_ms + 0.001 * (job.number % 2)) for job in other.jobs
         ]
-        other = replace(other, jobs=moved)
+        other = replace(other, jobs=moved, hop_limit=case.hop_limit)
     outcome = simulate(other, lambda share: share < enough)
     fast = outcome.totals
     rows = exact_rows.merge(outcome.tables["iterations"], on=["job", "iteration"])

@@ -40,6 +40,8 @@ def check_table(
         both = exact.tables["iterations"].merge(
             fast.tables["iterations"], on=["job", "iteration"], suffixes=("_exact", "")
         )
+        if setup.prepare:  # the slice lacks the user's error models
+            both = both[~both["job"].isin(fast.tables["counters"].query("drops > 0")["job"])]
         for job, own in both.groupby("job", sort=False):
             exact_s, fast_s = own["duration_s_exact"].mean(), own["duration_s"].mean()
             error = fast_s / exact_s - 1

@@ -27,8 +27,8 @@ from testbed.simulation.alone import (
     alone_key,
     is_own_baseline,
     isolated_times_s,
+    like_for_like,
     lone_setups,
-    mismatched_setups,
     profile_alone,
     profiles_of,
     run_alone,
@@ -118,11 +118,12 @@ def compare(
         if is_own_baseline(setup):
             alone.setdefault(alone_key(setup, setup.jobs[0]), outcome)
     interrupted = sum(outcome.totals["finished"] for _, outcome in ran) < len(setups)
+    baselines = [alone] * len(ran)
     try:
-        alone = alone | time_alone({} if interrupted else mismatched_setups(ran, alone))
+        baselines = baselines if interrupted else like_for_like(ran, alone, time_alone)
     except KeyboardInterrupt:  # the runs together are too dear to lose
         interrupted = True
-    results = assemble(setups, ran, alone, profiles, inputs)
+    results = assemble(setups, ran, baselines, profiles, inputs)
     results.summary["interrupted"] = interrupted
     results.summary["notes"] = list(explain(results, any(a.controller.mlcc_variant for a in arms)))
     if check and not interrupted:

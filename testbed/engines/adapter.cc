@@ -33,7 +33,7 @@ struct Model
     int64_t world, outbox, calendar, taken; // the last is the Timed that the calendar gave last
     int64_t tagBits, kindShift, arrival, corrupted;
     std::function<std::string(int64_t packet)> frame;
-    bool raised;
+    bool raised, changed; // the model failed; a user changed a delay or a tap
 } model;
 
 template <typename... Words>
@@ -60,12 +60,27 @@ struct ModelEvent final : EventImpl
 
 Ptr<ModelEvent> modelEvent = Create<ModelEvent>();
 std::unordered_map<int64_t, Ptr<Packet>> materialised; // on tapped links, by the model's packet
-std::vector<uint32_t> farNodes;                        // by port
+
+// What a packet needs of its device and channel. Large fabrics' objects do not fit in the cache.
+struct Lane
+{
+    int64_t delayPs;
+    uint32_t farNode;
+    bool tapped; // at either end
+};
+std::vector<Lane> lanes; // by port
+
+// Returns to Python, which has the lanes read again.
+void NoteChange()
+{
+    model.changed = true;
+    Simulator::Stop();
+}
 
 inline bool IsArrival(int64_t code) { return code >> model.kindShift == model.arrival; }
 inline uint32_t Context(int64_t code)
 {
-    return IsArrival(code) ? farNodes[Subject(code)] : Simulator::NO_CONTEXT;
+    return IsArrival(code) ? lanes[Subject(code)].farNode : Simulator::NO_CONTEXT;
 }
 
 inline void ScheduleModel(int64_t code, int64_t delayPs)
@@ -131,19 +146,31 @@ class Link : public Channel
     static TypeId GetTypeId()
     {
         static TypeId id = TypeId("testbed::Link").SetParent<Channel>().AddAttribute(
-            "Delay", "Propagation delay", TimeValue(Time(0)), MakeTimeAccessor(&Link::delay),
-            MakeTimeChecker(Time(0)));
+            "Delay", "Propagation delay", TimeValue(Time(0)),
+            MakeTimeAccessor(&Link::SetDelay, &Link::GetDelay), MakeTimeChecker(Time(0)));
         return id;
     }
     std::size_t GetNDevices() const override { return 2; }
     Ptr<NetDevice> GetDevice(std::size_t end) const override;
-    void Carry(int64_t arrival, int64_t sendingPs) const
-    {
-        ScheduleModel(arrival, sendingPs + delay.GetTimeStep());
-    }
+    void SetDelay(Time delay) { m_delay = delay, NoteChange(); }
+    Time GetDelay() const { return m_delay; }
 
-    Time delay;
     int64_t firstPort;
+
+  private:
+    Time m_delay;
+};
+
+struct Source : TracedCallback<Ptr<const Packet>>
+{
+    void ConnectWithoutContext(const CallbackBase& callback)
+    {
+        TracedCallback::ConnectWithoutContext(callback), NoteChange();
+    }
+    void Connect(const CallbackBase& callback, std::string path)
+    {
+        TracedCallback::Connect(callback, path), NoteChange();
+    }
 };
 
 class Device : public NetDevice
@@ -156,7 +183,7 @@ class Device : public NetDevice
             TypeId("testbed::Device")
                 .SetParent<NetDevice>()
                 .AddAttribute("ReceiveErrorModel", "Corrupts arriving packets", PointerValue(),
-                              MakePointerAccessor(&Device::m_errors),
+                              MakePointerAccessor(&Device::SetErrors, &Device::GetErrors),
                               MakePointerChecker<ErrorModel>())
                 .AddTraceSource("PhyTxBegin", "Any frame starts to leave",
                                 MakeTraceSourceAccessor(&Device::m_txBegin), signature)
@@ -183,11 +210,12 @@ class Device : public NetDevice
                !m_rxEnd.IsEmpty() || !m_rxDrop.IsEmpty();
     }
 
-    void Transmit(int64_t code, int64_t nowPs, int64_t sentPs)
+    void SetErrors(Ptr<ErrorModel> errors) { m_errors = errors, NoteChange(); }
+    Ptr<ErrorModel> GetErrors() const { return m_errors; }
+
+    void Transmit(int64_t packetId, int64_t nowPs)
     {
-        if (tapped)
-            materialised[Tag(code)] = Materialise(Tag(code), nowPs);
-        link->Carry(code, sentPs - nowPs);
+        materialised[packetId] = Materialise(packetId, nowPs);
     }
     bool Receive(Ptr<Packet> packet)
     {
@@ -223,7 +251,6 @@ class Device : public NetDevice
     void SetPromiscReceiveCallback(PromiscReceiveCallback) override {}
 
     Ptr<Link> link;
-    bool tapped = false; // at either end
 
   private:
     Ptr<Packet> Materialise(int64_t packetId, int64_t nowPs)
@@ -250,7 +277,7 @@ class Device : public NetDevice
     Ptr<ErrorModel> m_errors;
     Ptr<PcapFileWrapper> m_pcap;
     int64_t m_fromPs = 0, m_untilPs = 0;
-    TracedCallback<Ptr<const Packet>> m_txBegin, m_dataTx, m_rxEnd, m_rxDrop;
+    Source m_txBegin, m_dataTx, m_rxEnd, m_rxDrop;
 };
 
 Ptr<NetDevice> Link::GetDevice(std::size_t end) const { return devices[firstPort + end]; }
@@ -260,10 +287,15 @@ inline void Post(int64_t count, int64_t nowPs)
     const Timed* outbox = reinterpret_cast<const Timed*>(model.outbox);
     for (const Timed* out = outbox; out != outbox + count; ++out)
     {
+        int64_t delayPs = out->timePs - nowPs;
         if (IsArrival(out->code))
-            devices[Subject(out->code)]->Transmit(out->code, nowPs, out->timePs);
-        else
-            ScheduleModel(out->code, out->timePs - nowPs);
+        {
+            const Lane& lane = lanes[Subject(out->code)];
+            if (lane.tapped)
+                devices[Subject(out->code)]->Transmit(Tag(out->code), nowPs);
+            delayPs += lane.delayPs;
+        }
+        ScheduleModel(out->code, delayPs);
     }
 }
 
@@ -300,24 +332,33 @@ void AddNodes(int count)
 void AddLink(uint32_t a, uint32_t b, int64_t delayPs)
 {
     Ptr<Link> link = CreateObject<Link>();
-    link->delay = TimeStep(delayPs);
+    link->SetDelay(TimeStep(delayPs));
     link->firstPort = devices.size();
     for (auto [near, far] : {std::pair{a, b}, std::pair{b, a}})
     {
         Ptr<Device> device = CreateObject<Device>();
         device->link = link;
-        farNodes.push_back(nodes[far]->GetId());
+        lanes.push_back({delayPs, nodes[far]->GetId(), false});
         nodes[near]->AddDevice(device);
         devices.push_back(PeekPointer(device));
     }
 }
 
-int64_t DelayPs(int64_t link) { return devices[2 * link]->link->delay.GetTimeStep(); }
-
-bool FindTap(int64_t link)
+// Brings the lanes up to date, and returns the links whose delay or tap has changed.
+std::vector<int> ReadChanges()
 {
-    Device *a = devices[2 * link], *b = devices[2 * link + 1];
-    return a->tapped = b->tapped = a->IsTapped() || b->IsTapped();
+    std::vector<int> links;
+    for (std::size_t port = 0; port < lanes.size(); port += 2)
+    {
+        int64_t delayPs = devices[port]->link->GetDelay().GetTimeStep();
+        bool tapped = devices[port]->IsTapped() || devices[port + 1]->IsTapped();
+        if (delayPs != lanes[port].delayPs || tapped != lanes[port].tapped)
+            links.push_back(port / 2);
+        for (Lane* lane : {&lanes[port], &lanes[port + 1]})
+            lane->delayPs = delayPs, lane->tapped = tapped;
+    }
+    model.changed = false;
+    return links;
 }
 
 Ptr<PcapFileWrapper> OpenPcap(const std::string& path)
@@ -339,7 +380,8 @@ EventId Schedule(int64_t delayPs, std::function<void()> action)
 void Advance(int64_t outboxCount)
 {
     Post(outboxCount, Simulator::Now().GetTimeStep());
-    Simulator::Run();
+    if (!model.changed) // by a listener of what was just posted
+        Simulator::Run();
 }
 
 void End()
@@ -348,7 +390,7 @@ void End()
     devices.clear();
     model.world = 0;
     Simulator::Destroy();
-    farNodes.clear();
+    lanes.clear();
     materialised.clear();
     model.frame = nullptr;
 }

@@ -15,7 +15,7 @@ from testbed.jit.compiler import entry_point
 from testbed.model import events
 from testbed.model.step import step
 from testbed.model.tables import DATA, NEVER, PS_PER_S, PS_PER_US, World
-from topologies.fabric import Fabric
+from topologies.fabric import Fabric, Link
 
 FOREIGN_EVENTS = 1 << 20  # room for users' own events, and those that initialise the devices
 
@@ -39,6 +39,10 @@ def _describe(w: World, packet_id: int) -> int:
     """The packet's size, negated unless it is data."""
     packet = w.packets[packet_id]
     return packet.size_bytes if packet.kind == DATA else -packet.size_bytes
+
+
+def _delay_ps(link: Link) -> int:
+    return round(link.delay_us * PS_PER_US)
 
 
 @cache
@@ -73,6 +77,7 @@ class Ns3Network:
         self._calendar = new_calendar(FOREIGN_EVENTS)
         self._kept: list[Callable[..., Any]] = []  # C++ holds no reference to a Python function
         self._pcap_files: dict[Path, Any] = {}
+        self._tapped: set[int] = set()  # links, before the run
         self.ns3: Any = _load().ns3
         self._adapter = _load().testbed
         model = self._adapter.model
@@ -86,7 +91,7 @@ class Ns3Network:
         self._adapter.AddNodes(fabric.node_count)
         add_link = self._adapter.AddLink
         for link in fabric.links:
-            add_link(link.a, link.b, round(link.delay_us * PS_PER_US))
+            add_link(link.a, link.b, _delay_ps(link))
 
     def devices(self, link: str | None = None) -> list[Any]:
         """The NetDevices that send on "edge0>agg1" or "edge0-agg1", or all of them by port."""
@@ -121,12 +126,14 @@ class Ns3Network:
 
     def as_prepared(self) -> tuple[Fabric, frozenset[int]]:
         """The fabric with the channels' delays, and the links that must carry real packets."""
-        delay_ps, find_tap = self._adapter.DelayPs, self._adapter.FindTap
-        links = tuple(
-            replace(link, delay_us=delay_ps(index) / PS_PER_US)
-            for index, link in enumerate(self.fabric.links)
-        )
-        return replace(self.fabric, links=links), frozenset(filter(find_tap, range(len(links))))
+        links = list(self.fabric.links)
+        for index in self._adapter.ReadChanges():
+            lane = self._adapter.lanes[2 * index]
+            if lane.tapped:
+                self._tapped.add(index)
+            if lane.delayPs != _delay_ps(links[index]):
+                links[index] = replace(links[index], delay_us=lane.delayPs / PS_PER_US)
+        return replace(self.fabric, links=tuple(links)), frozenset(self._tapped)
 
     def advance(self, world: Storage, room: int) -> bool:
         """Post the outbox and run until the model asks to stop. False if the model raised."""
@@ -134,6 +141,13 @@ class Ns3Network:
         model = self._adapter.model
         model.world, model.outbox = world.address, world["outbox"].ctypes.data
         self._adapter.Advance(int(world["run"]["outbox_count"]))
+        changed = set(self._adapter.ReadChanges()) if model.changed else set()
+        if changed - self._tapped and len(world["streams"]):
+            link = self.fabric.port_name(2 * min(changed - self._tapped))
+            raise ScenarioError(
+                f"an event tapped or changed {link} while messages were fast-forwarded; "
+                "listen to it in `prepare`, or pass exact=True"
+            )
         return not model.raised
 
     def close(self) -> None:

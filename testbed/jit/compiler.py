@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -68,6 +69,8 @@ def source_hash() -> str:
     for folder in folders:
         for path in sorted(folder.rglob("*.py")):
             digest.update(path.read_bytes())
+            if ccalgos.IMPORTED_AT_S <= path.stat().st_mtime <= time.time():
+                digest.update(os.urandom(8))  # this process may hold the old code: share nothing
     return digest.hexdigest()[:20]
 
 

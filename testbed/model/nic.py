@@ -1,5 +1,7 @@
 """A NIC's sending side: round robin over the queue pairs that pacing and windows allow."""
 
+from typing import Any
+
 from ccalgos.interface import BYTES_PER_US_PER_GBPS
 from testbed.jit.compiler import inlined
 from testbed.model.control import catch_up
@@ -9,6 +11,11 @@ from testbed.model.tables import DATA, NEVER, NONE, PS_PER_US, QueuePair, World
 
 PSN_MASK = (1 << 24) - 1
 PS_PER_BYTE_AT_1_GBPS = PS_PER_US / BYTES_PER_US_PER_GBPS
+
+
+def bytes_in(time_ps: Any, rate_gbps: Any) -> Any:
+    """What a rate carries in a time. Either may be an array."""
+    return rate_gbps * time_ps / PS_PER_BYTE_AT_1_GBPS
 
 
 @inlined

@@ -118,5 +118,5 @@ def step(w: World, now_ps: int, code: int) -> int:
         run.budget = 0
     if run.poked_task != NONE:
         run_poked_tasks(w)
-    run.budget -= 1
+    run.budget -= max(1, run.outbox_count)
     return run.outbox_count + 1 if run.budget > 0 else -run.outbox_count - 1

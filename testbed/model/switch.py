@@ -79,7 +79,8 @@ def _send_data(w: World, port_id: int, packet_id: int) -> None:
     port = w.ports[port_id]
     packet = w.packets[packet_id]
     if packet.kind == DATA:
-        queue_bytes = port.queue_bytes * port.ecn_scale
+        fluid_bytes = port.fluid_wait_ps / port.clocks_per_byte if port.fluid_wait_ps else 0.0
+        queue_bytes = (port.queue_bytes + fluid_bytes) * port.ecn_scale
         if queue_bytes > w.run.lowest_kmin_bytes and not packet.marked:
             qp = w.qps[packet.qp]
             control = w.controls[qp.control]

@@ -41,7 +41,7 @@ class Run:
     """Settings and counters of the whole run."""
 
     now_ps: int
-    budget: int  # events left before control returns to Python
+    budget: int  # events left to handle or to add before control returns to Python
     outbox_count: int
     serial: int
     free_packet: int

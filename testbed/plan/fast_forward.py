@@ -2,88 +2,93 @@
 
 import graphlib
 from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csgraph, csr_array
 
 from testbed.model.fluid.tables import WINDOW_TICKS
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
-from testbed.model.tables import NONE, PACKETS, PS_PER_S, PS_PER_US, SERVER_LINK
+from testbed.model.nic import bytes_in
+from testbed.model.tables import NONE, PACKETS, PS_PER_S, PS_PER_US
+from testbed.plan.latency import per_second, waits_per_second
 from testbed.plan.streams import write_streams
 from testbed.plan.traffic import LEAST_SLACK
 from testbed.plan.world import Plan
 
-TIMING_SHARE = 0.005  # of an iteration, that rounding one queue pair's messages to ticks may move
-LIGHT_LOAD = 0.01  # of a link, that small messages may take beside fluid, which ignores them
+TIMING_SHARE = 0.005  # of an iteration, that half a tick for each latency in it may come to
+LIGHT_LOAD = 0.01  # of a link, that small messages may take beside fluid
+ACK_LOAD = 0.5  # of a link; fluid's ACKs never queue
 BUFFER_TICKS = 4  # a PFC threshold must hold this many ticks of bytes
 # Among so few flows, single packets decide shares. Under INT they even lock in unequal ones.
 FEW_QUEUE_PAIRS = 16
 # A stream's ACKs load links for up to two windows after it ends. That must fit between CASSINI's
 # turns, since one overlap makes every later job miss its slot.
 SLOT_TICKS = round(2 * WINDOW_TICKS / LEAST_SLACK)
+PHASE_GAP_TICKS = 4  # MLCC must be able to tell a phase's end from the time between two reports
 MAX_LEGS = 1 << 20
 
 Mask = NDArray[np.bool_]
 
 
-def fast_forward(plan: Plan, tapped_links: Collection[int]) -> str | None:
-    """Turn what it can into fluid. Returns why some long messages stay packets, if any do."""
+@dataclass(frozen=True)
+class _Candidates:
+    plan: Plan
+    tick_ps: int
+    tick_bytes: NDArray[np.float64]  # per queue pair, at its line rate
+    bulk: Mask  # the queue pairs on the fabric that have a message longer than that,
+    small: Mask  # and the others
+    data: csr_array  # queue pairs by the ports that their data crosses,
+    acks: csr_array  # and their ACKs
+
+    @property
+    def ack_share(self) -> float:
+        network = self.plan.settings.network
+        return max(1, network.ack_bytes) / network.payload_bytes
+
+    def is_latency_bound(self, qps: Mask) -> Mask:
+        waits = waits_per_second(self.plan, qps, self.tick_bytes)
+        return waits * self.tick_ps / 2 / PS_PER_S > TIMING_SHARE
+
+
+def fast_forward(
+    plan: Plan, tapped_links: Collection[int], allowed: Collection[int] | None = None
+) -> str | None:
+    """Turn what it can into fluid, of the `allowed` queue pairs or of all.
+
+    Returns why some long messages stay packets, if any do.
+    """
     world = plan.world
     qps = world["qps"]
     if not plan.routes.paths:
         return None
     tick_ps = max(1, round(qps["flow"]["max_base_rtt_us"][0] * PS_PER_US))
-    tick_bytes = qps["flow"]["line_rate_gbps"] * tick_ps / PS_PER_BYTE_AT_1_GBPS
+    tick_bytes = bytes_in(tick_ps, qps["flow"]["line_rate_gbps"])
     largest = np.zeros(len(qps), np.int64)
     np.maximum.at(largest, world["transfers"]["qp"], world["transfers"]["size_bytes"])
-    bulk = (qps["transport"] == PACKETS) & (largest > tick_bytes)
+    on_fabric = qps["transport"] == PACKETS
+    bulk = on_fabric & (largest > tick_bytes)
     if not bulk.any():
         return None
     if reason := _unsupported(plan):
         return reason
 
-    uses = _port_use(plan)
-    ports = world["ports"]
-    small_bytes_per_s = _per_second(plan, world["transfers"]["size_bytes"]) * ~bulk
-    capacity = ports["rate_gbps"] * PS_PER_S / PS_PER_BYTE_AT_1_GBPS
-    threshold = (
-        world["switches"]["shared_free_bytes"][ports["far_switch"]] >> ports["threshold_shift"]
-    )
-    bad_ports = {
-        "a link is tapped": np.isin(np.arange(len(ports)) // 2, list(tapped_links)),
-        "a link loses packets": ports["loss_rate"] > 0,
-        "small messages load their links": uses.T @ small_bytes_per_s > LIGHT_LOAD * capacity,
-        "switch buffers are small": (ports["far_switch"] != NONE)
-        & (threshold < BUFFER_TICKS * capacity * tick_ps / PS_PER_S),
-    }
-    unsafe = {reason: bulk & (uses @ mask > 0) for reason, mask in bad_ports.items()}
-    rounding_share = _per_second(plan, _exposed_steps(plan, tick_bytes)) * tick_ps / 2 / PS_PER_S
-    unsafe["latency decides much of an iteration"] = bulk & (rounding_share > TIMING_SHARE)
-    slots_ps = world["jobs"]["slot_ps"][qps["job"]]
-    is_tight = (slots_ps > 0) & (slots_ps < SLOT_TICKS * tick_ps)
-    unsafe["CASSINI's turns follow too closely"] = bulk & is_tight
-
-    # Fluid and long runs of packets never share a link.
-    bulk_uses = uses.multiply(bulk[:, None]).tocoo()
-    bulk_uses.eliminate_zeros()
-    size = len(qps) + len(ports)
-    graph = csr_array((bulk_uses.data, (bulk_uses.row, len(qps) + bulk_uses.col)), (size, size))
-    group = csgraph.connected_components(graph, directed=False)[1][: len(qps)]
-    few = bulk & (np.bincount(group)[group] <= FEW_QUEUE_PAIRS) & _meets_rival(plan, uses, bulk)
-    uses_int = world["controls"]["telemetry"][qps["control"]]
-    unsafe["a few flows steered by INT share a link"] = few & uses_int
-    if not plan.settings.network.skip_few_flows:
-        unsafe["only a few flows meet (see network.skip_few_flows)"] = few & ~uses_int
-    chosen = np.flatnonzero(bulk & ~np.isin(group, group[np.any(list(unsafe.values()), axis=0)]))
-    if sum(len(plan.routes.paths[qp][0]) for qp in chosen.tolist()) > MAX_LEGS:
+    c = _Candidates(plan, tick_ps, tick_bytes, bulk, on_fabric & ~bulk, *_port_use(plan))
+    uses = c.data + c.acks
+    group = _groups(uses, bulk)
+    unsafe = {why: uses @ ports > 0 for why, ports in _unsafe_ports(c, tapped_links).items()}
+    unsafe |= _unsafe_queue_pairs(c, group)
+    if allowed is not None:
+        unsafe["it is compared with packets"] = ~np.isin(np.arange(len(qps)), list(allowed))
+    held = bulk & np.any(list(unsafe.values()), axis=0)
+    chosen = np.flatnonzero(bulk & ~np.isin(group, group[held]))
+    if c.data[chosen].nnz > MAX_LEGS:
         return "there are too many queue pairs"
     try:
-        write_streams(plan, chosen, tick_ps)
+        write_streams(plan, chosen, tick_ps, carries_packets=uses.T @ c.small > 0)
     except graphlib.CycleError:
         return "routes form a cycle, in which PFC can deadlock"
-    return next((reason for reason, mask in unsafe.items() if mask.any()), None)
+    return next((why for why, mask in unsafe.items() if (mask & bulk).any()), None)
 
 
 def _unsupported(plan: Plan) -> str | None:
@@ -98,51 +103,70 @@ def _unsupported(plan: Plan) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _port_use(plan: Plan) -> csr_array:
-    """Queue pairs by ports: 1 for data, and a little for ACKs."""
-    network = plan.settings.network
-    ack_share = max(1, network.ack_bytes) / network.payload_bytes
-    entries = [
-        (qp, port, weight)
-        for qp, paths in plan.routes.paths.items()
-        for ports, weight in zip(paths, (1, ack_share), strict=True)
-        for port in ports
-    ]
-    qps, ports, weights = zip(*entries, strict=True)
-    return csr_array((weights, (qps, ports)), (len(plan.world["qps"]), len(plan.world["ports"])))
+def _port_use(plan: Plan) -> list[csr_array]:
+    """Queue pairs by ports, for data and for ACKs."""
+    paths, shape = plan.routes.paths, (len(plan.world["qps"]), len(plan.world["ports"]))
+    uses = []
+    for ways in zip(*paths.values(), strict=True):
+        qps = np.repeat(list(paths), list(map(len, ways)))
+        ports = [port for way in ways for port in way]
+        uses.append(csr_array((np.ones(len(qps)), (qps, ports)), shape))
+    return uses
 
 
-def _meets_rival(plan: Plan, uses: csr_array, bulk: Mask) -> Mask:
+def _groups(uses: csr_array, bulk: Mask) -> NDArray[np.int32]:
+    """Those joined by shared links. Fluid and long runs of packets never share one."""
+    qps, ports = uses.nonzero()
+    qps, ports = qps[bulk[qps]], ports[bulk[qps]]
+    size = sum(uses.shape)
+    graph = csr_array((np.ones(len(qps)), (qps, len(bulk) + ports)), (size, size))
+    return csgraph.connected_components(graph, directed=False)[1][: len(bulk)]
+
+
+def _unsafe_ports(c: _Candidates, tapped_links: Collection[int]) -> dict[str, Mask]:
+    world = c.plan.world
+    ports, lowest_gbps = world["ports"], c.plan.lowest_rates_gbps()
+    small_bytes_per_s = per_second(c.plan, world["transfers"]["size_bytes"]) * c.small
+    small_load = (c.data + c.ack_share * c.acks).T @ small_bytes_per_s
+    # ACKs come at the rate of their data, here its equal share of the link where that is least.
+    crowding = c.data.multiply(c.data.T @ c.bulk / ports["rate_gbps"]).max(axis=1).toarray()
+    data_gbps = np.divide(1, crowding, np.zeros_like(crowding), where=c.bulk)
+    threshold = (
+        world["switches"]["shared_free_bytes"][ports["far_switch"]] >> ports["threshold_shift"]
+    )
+    return {
+        "a link is tapped": np.isin(np.arange(len(ports)) // 2, list(tapped_links)),
+        "a link loses packets": ports["loss_rate"] > 0,
+        "small messages load their links": small_load
+        > LIGHT_LOAD * bytes_in(PS_PER_S, lowest_gbps),
+        "a latency-bound job shares a link": c.data.T @ c.is_latency_bound(c.small) > 0,
+        "ACKs load a slow link": c.ack_share * c.acks.T @ data_gbps > ACK_LOAD * lowest_gbps,
+        "switch buffers are small": (ports["far_switch"] != NONE)
+        & (threshold < BUFFER_TICKS * bytes_in(c.tick_ps, ports["rate_gbps"])),
+    }
+
+
+def _unsafe_queue_pairs(c: _Candidates, group: NDArray[np.int32]) -> dict[str, Mask]:
+    world = c.plan.world
+    qps = world["qps"]
+    controls, slots_ps = world["controls"][qps["control"]], world["jobs"]["slot_ps"][qps["job"]]
+    infers_phases = controls["uses_mlcc"] & ~controls["mlcc"]["oracle"]
+    gap_ticks = controls["mlcc"]["phase_gap_us"] * PS_PER_US / c.tick_ps
+    few = (np.bincount(group)[group] <= FEW_QUEUE_PAIRS) & _meets_rival(c)
+    skips_few = c.plan.settings.network.skip_few_flows
+    return {
+        "latency decides much of an iteration": c.is_latency_bound(c.bulk),
+        "CASSINI's turns follow too closely": (slots_ps > 0) & (slots_ps < SLOT_TICKS * c.tick_ps),
+        "MLCC's phases follow too closely": infers_phases & (gap_ticks < PHASE_GAP_TICKS),
+        "a few flows steered by INT share a link": few & controls["telemetry"],
+        "only a few flows meet (see network.skip_few_flows)": few & (not skips_few),
+    }
+
+
+def _meets_rival(c: _Candidates) -> Mask:
     """Whether a queue pair's data crosses a port with another job's. Each plain flow is a job."""
-    qps, transfers = plan.world["qps"], plan.world["transfers"]
+    qps, transfers = c.plan.world["qps"], c.plan.world["transfers"]
     owners = np.arange(len(qps)) if transfers["until_acked"].any() else qps["job"]
-    data = (uses >= 1).astype(np.int64)
-    owns = csr_array((bulk.astype(np.int64), (owners, np.arange(len(qps)))))
-    is_shared = ((owns @ data) > 0).sum(axis=0) > 1
-    return data @ is_shared > 0
-
-
-def _per_second(plan: Plan, amounts: NDArray[Any]) -> NDArray[np.float64]:
-    """From an amount per transfer to each queue pair's, per second of its job running alone."""
-    world = plan.world
-    qps, transfers = world["qps"], world["transfers"]
-    pass_s = (plan.iteration_s() * world["jobs"]["cycle"])[qps["job"]]
-    flows = transfers[transfers["until_acked"]]  # each is judged by its own time
-    pass_s[flows["qp"]] = 8e-9 * flows["size_bytes"] / qps["flow"]["line_rate_gbps"][flows["qp"]]
-    return np.bincount(transfers["qp"], amounts, len(qps)) / np.maximum(pass_s, 1 / PS_PER_S)
-
-
-def _exposed_steps(plan: Plan, tick_bytes: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Per transfer, how often it waits out a latency that no pipelining hides."""
-    world = plan.world
-    transfers = world["transfers"]
-    lead_bytes = transfers["lead_bytes"].copy()
-    fed = np.flatnonzero(transfers["feeders"])
-    feeders = transfers[world["feeds"][transfers["first_feeder"][fed]]]
-    through_server = world["qps"]["transport"][feeders["qp"]] == SERVER_LINK
-    lead_bytes[fed] += feeders["lead_bytes"] * through_server
-    is_tight = lead_bytes - transfers["slice_bytes"] < 2 * tick_bytes[transfers["qp"]]
-    ring_steps = transfers["size_bytes"] / np.maximum(1, lead_bytes)
-    tree_depth = np.log2(1 + world["jobs"]["ranks"])[world["qps"]["job"][transfers["qp"]]]
-    steps = np.where(lead_bytes > 0, np.where(is_tight, ring_steps, 1), tree_depth)
-    return np.where(transfers["feeders"] > 0, steps, 1)
+    owns = csr_array((c.bulk.astype(float), (owners, np.arange(len(qps)))))
+    is_shared = ((owns @ c.data) > 0).sum(axis=0) > 1
+    return c.data @ is_shared > 0

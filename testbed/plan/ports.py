@@ -7,7 +7,7 @@ import numpy as np
 from testbed.errors import ScenarioError
 from testbed.fabric_facts import facts_of
 from testbed.jit.bundles import Storage
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
+from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS, bytes_in
 from testbed.model.tables import NEVER, NONE, PS_PER_US
 from testbed.scenario.schema import Network
 from topologies.fabric import Fabric
@@ -26,9 +26,7 @@ def set_rate(world: Storage, ports: Any, rate_gbps: Any) -> None:
     table = world["ports"]
     table["rate_gbps"][ports] = rate_gbps
     table["clocks_per_byte"][ports] = PS_PER_BYTE_AT_1_GBPS / (rate_gbps * world["run"]["clock_ps"])
-    world["pools"]["capacity"][ports] = (
-        rate_gbps * world["fluid"]["tick_ps"] / PS_PER_BYTE_AT_1_GBPS
-    )
+    world["pools"]["capacity"][ports] = bytes_in(world["fluid"]["tick_ps"], rate_gbps)
 
 
 def write_ports(world: Storage, fabric: Fabric, network: Network, seed: int) -> None:
@@ -50,7 +48,7 @@ def write_ports(world: Storage, fabric: Fabric, network: Network, seed: int) -> 
     far_nodes = fabric.port_peer_node
     into_switch = ~fabric.is_endpoint[far_nodes]
     ports["far_switch"] = np.where(into_switch, far_nodes, NONE)
-    in_flight_bytes = ports["delay_ps"] * rates_gbps / PS_PER_BYTE_AT_1_GBPS
+    in_flight_bytes = bytes_in(ports["delay_ps"], rates_gbps)
     headroom_bytes = np.floor(HEADROOM_DELAYS * in_flight_bytes) * network.pfc
     packet_bytes = network.payload_bytes + network.header_bytes + network.telemetry_bytes
     ports["headroom_bytes"] = headroom_bytes + HEADROOM_PACKETS * packet_bytes * network.pfc

@@ -8,13 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.model.fluid.tables import COHORTS
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
+from testbed.model.nic import bytes_in
 from testbed.model.tables import FLUID, NONE, PS_PER_US
 from testbed.plan.ports import set_rate
 from testbed.plan.world import Plan
 
+QUIET_TICKS = 16  # a steady stream that meets no queue reports this seldom
 
-def write_streams(plan: Plan, chosen: NDArray[Any], tick_ps: int) -> None:
+
+def write_streams(
+    plan: Plan, chosen: NDArray[Any], tick_ps: int, carries_packets: NDArray[np.bool_]
+) -> None:
     """Raises `graphlib.CycleError`, having changed nothing, if ports feed each other in a ring."""
     world, qps = plan.world, plan.world["qps"]
     paths = [plan.routes.paths[qp][0] for qp in chosen]
@@ -35,12 +39,16 @@ def write_streams(plan: Plan, chosen: NDArray[Any], tick_ps: int) -> None:
     streams["telemetry"] = controls["telemetry"]
     streams["wire_factor"] = 1 + controls["header_bytes"] / plan.settings.network.payload_bytes
     streams["payload_share"] = 1 / streams["wire_factor"]
-    streams["line_bytes"] = own["flow"]["line_rate_gbps"] * tick_ps / PS_PER_BYTE_AT_1_GBPS
+    streams["line_bytes"] = bytes_in(tick_ps, own["flow"]["line_rate_gbps"])
     overhead_ticks = (
         lengths * (controls["header_bytes"] + controls["ack_bytes"]) / streams["line_bytes"]
     )
     streams["base_ticks"] = own["flow"]["base_rtt_us"] * PS_PER_US / tick_ps + overhead_ticks
     streams["flight_share"] = streams["base_ticks"]
+    # MLCC would take a longer silence for the end of a phase.
+    gap_ticks = controls["mlcc"]["phase_gap_us"] * PS_PER_US / tick_ps
+    longest = np.where(controls["uses_mlcc"], gap_ticks / 2, np.inf)
+    streams["quiet_limit"] = np.minimum(QUIET_TICKS, longest)
     # Keyed by job, so that a job that shares nothing draws the same marks as it does alone.
     for job in np.unique(own["job"]):
         random, of_job = np.random.default_rng(world["jobs"]["seed"][job]), own["job"] == job
@@ -56,6 +64,7 @@ def write_streams(plan: Plan, chosen: NDArray[Any], tick_ps: int) -> None:
     world.allocate("live_streams", len(streams))
     world.allocate("live_legs", len(legs))
     _write_pools(plan)
+    world["pools"]["narrow"] |= carries_packets
 
 
 def _write_pools(plan: Plan) -> None:

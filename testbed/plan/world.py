@@ -46,8 +46,17 @@ class Plan:
         run = self.world["run"]
         run["serial"] += 1
         code = events.event_code(kind, subject, int(run["serial"]) & events.TAG_MASK)
-        self.world["outbox"][run["outbox_count"]] = time_ps, code
+        posted = int(run["outbox_count"])
+        self.world.reserve("outbox", posted + 1, posted)
+        self.world["outbox"][posted] = time_ps, code
         run["outbox_count"] += 1
+
+    def lowest_rates_gbps(self) -> NDArray[np.float64]:
+        """Per port, at any time of the run."""
+        rates_gbps = facts_of(self.fabric).rates_gbps.copy()
+        for event in self.settings.link_events:
+            np.minimum.at(rates_gbps, self.fabric.find_ports(event.link), event.rate_gbps or np.inf)
+        return rates_gbps
 
     def qp_labels(self, qps: Sequence[int]) -> dict[str, list[Any]]:
         """Columns that identify these queue pairs."""

@@ -19,12 +19,12 @@ from testbed.simulation.run import Outcome, Setup
 def assemble(
     setups: Sequence[Setup],
     ran: Sequence[tuple[Setup, Outcome]],
-    alone: Alone,
+    baselines: Sequence[Alone],
     profiles: Profiles,
     inputs: tuple[Input, ...],
 ) -> Results:
-    """`ran` holds those of `setups` that began."""
-    parts = [_labelled(setup, outcome, alone, profiles) for setup, outcome in ran]
+    """`ran` holds those of `setups` that began, and `baselines` the jobs alone for each."""
+    parts = [_labelled(*run, alone, profiles) for run, alone in zip(ran, baselines, strict=True)]
     tables = {
         name: pd.concat([part[name] for part in parts if name in part], ignore_index=True)
         for name in dict.fromkeys(name for part in parts for name in part)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from testbed.simulation.run import Outcome, Setup
 AloneKey = tuple[str, int, str]  # base controller, seed, job
 Alone = dict[AloneKey, Outcome]
 Profiles = Mapping[AloneKey, Profile]
+Key = TypeVar("Key")
 
 
 def alone_key(setup: Setup, job: Workload) -> AloneKey:
@@ -42,22 +44,30 @@ def lone_setups(setups: Iterable[Setup]) -> dict[AloneKey, Setup]:
     return wanted
 
 
-def mismatched_setups(runs: Iterable[tuple[Setup, Outcome]], alone: Alone) -> dict[AloneKey, Setup]:
-    """Exact runs for the jobs that were fast-forwarded alone but stayed packets among the others.
+def like_for_like(
+    runs: Sequence[tuple[Setup, Outcome]],
+    alone: Alone,
+    time_alone: Callable[[Mapping[Any, Setup]], Mapping[Any, Outcome]],
+) -> list[Alone]:
+    """Per run, its jobs alone with the same queue pairs fast-forwarded as among the others.
 
     Otherwise their slowdown would include the difference between the two modes.
     """
-    return {
-        key: replace(lone, exact=True)
+    by_run = [
+        {
+            (key, fluid): replace(lone, fluid_qps=fluid)
+            for key, lone in lone_setups([setup]).items()
+            if not alone[key].fluid_qps[key[2]] <= (fluid := outcome.fluid_qps[key[2]])
+        }
         for setup, outcome in runs
-        for key, lone in lone_setups([setup]).items()
-        if alone[key].fast_forwarded - outcome.fast_forwarded
-    }
+    ]
+    again = time_alone({key: lone for wanted in by_run for key, lone in wanted.items()})
+    return [alone | {key: again[key, fluid] for key, fluid in wanted} for wanted in by_run]
 
 
 def run_alone(
-    wanted: Mapping[AloneKey, Setup], processes: int | None, on_progress: Callable[[float], None]
-) -> Alone:
+    wanted: Mapping[Key, Setup], processes: int | None, on_progress: Callable[[float], None]
+) -> dict[Key, Outcome]:
     outcomes = simulate_all(list(wanted.values()), processes, on_progress)
     if not all(outcome and outcome.totals["finished"] for outcome in outcomes):
         raise KeyboardInterrupt

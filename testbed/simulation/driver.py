@@ -117,7 +117,7 @@ class Driver:
             rows, stride = run["packet_limit"] + len(world["ports"]) + 8, run["telemetry_stride"]
             world.reserve("packets", rows, used)
             world.reserve("telemetry", rows * stride, used * stride)
-        return 4 * EVENTS_PER_STRETCH + in_one_event
+        return EVENTS_PER_STRETCH + 2 * in_one_event  # what Python posted, and the last event
 
     def _keep(self, rows: NDArray[Any], messages: NDArray[np.intp]) -> None:
         if len(surplus := messages[self._message_rows :]):

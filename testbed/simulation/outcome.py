@@ -1,13 +1,17 @@
 """A finished run's state as tables."""
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from testbed.fabric_facts import facts_of
+from testbed.model.nic import bytes_in
 from testbed.model.tables import JOB_END, NONE, PS_PER_S, REPEAT, SERVER_LINK, TRANSFER, WAIT
 from testbed.plan.programs import PS_PER_NS
+from testbed.plan.traffic import PS_PER_MS
 from testbed.plan.world import Plan
 from testbed.simulation.contention import Contention
 
@@ -62,17 +66,31 @@ def counter_table(plan: Plan) -> pd.DataFrame:
     return pd.DataFrame({"job": names, **totals, "phase_s": plan.sending_s()})
 
 
+def _capacity_bytes(plan: Plan) -> NDArray[np.float64]:
+    """Per port, what it could have carried in the run, through all its changes of rate."""
+    end_ps = max(1, int(plan.world["run"]["now_ps"]))
+    rates_gbps = facts_of(plan.fabric).rates_gbps.copy()
+    capacity = bytes_in(end_ps, rates_gbps)
+    for event in sorted(plan.settings.link_events, key=attrgetter("at_ms")):
+        if event.rate_gbps is not None:
+            ports = plan.fabric.find_ports(event.link)
+            left_ps = max(0, end_ps - event.at_ms * PS_PER_MS)
+            capacity[ports] += bytes_in(left_ps, event.rate_gbps - rates_gbps[ports])
+            rates_gbps[ports] = event.rate_gbps
+    return capacity
+
+
 def link_table(plan: Plan) -> pd.DataFrame:
     """A row per direction of each link that carried anything."""
     sent_bytes = plan.port_bytes()
     used = np.flatnonzero(sent_bytes)
-    ports, seconds = plan.world["ports"][used], max(1, plan.world["run"]["now_ps"]) / PS_PER_S
+    ports = plan.world["ports"][used]
     columns = {
         "link": pd.array(list(map(plan.fabric.port_name, used.tolist())), dtype="str"),
         "port": used,
         "rate_gbps": ports["rate_gbps"],
         "sent_bytes": sent_bytes[used],
-        "utilisation": (8 * sent_bytes[used] / (1e9 * ports["rate_gbps"] * seconds)).round(6),
+        "utilisation": (sent_bytes / _capacity_bytes(plan))[used].round(6),
         "peak_queue_bytes": ports["peak_queue_bytes"],
         "ecn_marks": ports["marks"],
         "pfc_pauses": ports["pauses"],

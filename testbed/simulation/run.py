@@ -27,6 +27,7 @@ from testbed.simulation.contention import Contention
 from testbed.simulation.demand import DemandProbe
 from testbed.simulation.driver import Driver, Loop
 from testbed.simulation.pcap import Recorder
+from testbed.simulation.progress import ProgressMeter
 from testbed.simulation.sampling import Sampler
 from topologies.fabric import Fabric
 from topologies.flow_files import FlowRow
@@ -56,6 +57,7 @@ class Setup:
     prepare: Prepare | None = None
     pcap_folder: Path | None = None
     probes_demand: bool = False
+    fluid_qps: frozenset[int] | None = None  # the only queue pairs that may be fast-forwarded
     hop_limit: float = math.inf  # stop beyond this many packet-hops, once an iteration has ended
 
     @property
@@ -78,7 +80,7 @@ class Outcome:
     tables: dict[str, pd.DataFrame]
     totals: dict[str, Any]  # one entry of summary.json's "runs"
     fabric: Fabric  # as `prepare` left it
-    fast_forwarded: frozenset[str]  # the jobs with a queue pair that was
+    fluid_qps: Mapping[str, frozenset[int]]  # by job, numbered as when it runs alone
 
 
 def _plan(setup: Setup, fabric: Fabric) -> Plan:
@@ -105,9 +107,10 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
         else:
             loop, fabric, tapped = NativeLoop(), setup.fabric, frozenset()
         plan = _plan(setup, fabric)
-        held_back = None if setup.exact else fast_forward(plan, tapped)
+        held_back = None if setup.exact else fast_forward(plan, tapped, setup.fluid_qps)
         driver = Driver(plan, loop, len(setup.flows) or MAX_MESSAGE_ROWS)
-        contention, progress = Contention(driver), _Progress(driver, setup)
+        contention = Contention(driver)
+        progress = ProgressMeter(driver, setup.hop_limit, setup.flows)
         sampler = Sampler(driver, progress.expected_ps()) if setup.sampled else None
         demand = DemandProbe(driver) if setup.probes_demand else None
         if pcap:
@@ -142,9 +145,16 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
         **({"messages_cut_at": MAX_MESSAGE_ROWS} if driver.messages_cut else {}),
         **({"pcap": pcap.finish()} if pcap else {}),
     }
+    return Outcome(tables, totals, fabric, _fluid_qps(plan))
+
+
+def _fluid_qps(plan: Plan) -> dict[str, frozenset[int]]:
     qps, tenants = plan.world["qps"], plan.traffic.tenants
-    fluid_jobs = np.unique(qps["job"][qps["transport"] == FLUID])
-    return Outcome(tables, totals, fabric, frozenset(tenants[job].name for job in fluid_jobs))
+    by_job = np.split(qps["transport"], np.searchsorted(qps["job"], range(1, len(tenants))))
+    return {
+        tenant.name: frozenset(np.flatnonzero(own == FLUID).tolist())
+        for tenant, own in zip(tenants, by_job, strict=True)
+    }
 
 
 def _totals(plan: Plan, counters: pd.DataFrame) -> dict[str, Any]:
@@ -164,30 +174,3 @@ def _totals(plan: Plan, counters: pd.DataFrame) -> dict[str, Any]:
         "peak_queue_bytes": int(plan.world["ports"]["peak_queue_bytes"].max()),
         "simulated_s": int(run["now_ps"]) / PS_PER_S,
     }
-
-
-class _Progress:
-    """Flows count their bytes. Jobs count simulated time, towards an end that is re-estimated."""
-
-    def __init__(self, driver: Driver, setup: Setup) -> None:
-        self._driver, plan = driver, driver.plan
-        self._hop_limit = setup.hop_limit
-        self._flow_bytes = sum(flow.size_bytes for flow in setup.flows)
-        self._starts_ps = np.array([tenant.start_ps for tenant in plan.traffic.tenants])
-        self._iteration_ps = plan.iteration_s() * PS_PER_S
-        driver.on_iteration.append(self._revise)
-
-    def _revise(self, job: int, row: Any) -> None:
-        self._iteration_ps[job] = (row["finished_ps"] - self._starts_ps[job]) / (
-            row["iteration"] + 1
-        )
-
-    def expected_ps(self) -> float:
-        measured = self._driver.plan.world["jobs"]["measured"]
-        return max(1.0, float((self._starts_ps + measured * self._iteration_ps).max()))
-
-    def share_done(self) -> float:
-        if self._flow_bytes:
-            return self._driver.plan.world["qps"]["received_bytes"].sum() / self._flow_bytes
-        hops = self._driver.plan.world["run"]["data_packet_hops"]
-        return min(0.99, max(self._driver.now_ps / self.expected_ps(), hops / self._hop_limit))

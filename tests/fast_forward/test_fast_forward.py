@@ -5,6 +5,7 @@ from click.testing import CliRunner
 import testbed
 from ccalgos.registry import BUILTIN_NAMES
 from testbed.cli import main
+from testbed.errors import ScenarioError
 from traces.graph import Node
 
 DUMBBELL = {"kind": "dumbbell", "hosts_per_side": 3}
@@ -131,19 +132,73 @@ def test_a_users_own_state_advances(tmp_path):
     assert durations[0] == pytest.approx(durations[1], rel=0.01)
 
 
-def test_small_messages_stay_packets_and_wait_behind_fluid(trace_file):
-    nodes = [
-        Node("compute", duration_ns=200_000),
-        Node("all_reduce", after=(0,), size_bytes=64),
-        Node("iteration_end", after=(1,)),
-    ]
-    chatty = {"name": "chatty", "trace": trace_file(nodes, nodes), "placement": "spread"}
-    source = scenario(job(200, 0, copies=2, iterations=1), chatty, iterations=40)
-    fast, exact = both(source, "dctcp")
+@pytest.fixture
+def chatty(trace_file):
+    def make(size_bytes, compute_us):
+        nodes = [
+            Node("compute", duration_ns=1000 * compute_us),
+            Node("all_reduce", after=(0,), size_bytes=size_bytes),
+            Node("iteration_end", after=(1,)),
+        ]
+        return {"name": "chatty", "trace": trace_file(nodes, nodes), "placement": "spread"}
+
+    return make
+
+
+def test_small_messages_stay_packets_and_wait_behind_fluid(chatty):
+    source = scenario(job(200, 0, copies=2, iterations=1), chatty(64, 2000), iterations=15)
+    fast, exact = both(source, "none")
     assert fast.runs["data_packet_hops"][0] > 0
     slowdowns = [each.statistics().set_index("job")["slowdown"]["chatty"] for each in (fast, exact)]
     assert slowdowns[1] > 1.1
     assert slowdowns[0] == pytest.approx(slowdowns[1], rel=0.05)
+
+
+def test_small_messages_build_a_queue_on_a_link_that_fluid_fills(chatty):
+    source = scenario(job(400, 0, iterations=1), chatty(60_000, 2000), iterations=15)
+    fast, exact = (each.runs["peak_queue_bytes"][0] for each in both(source, "none"))
+    assert exact > 500_000
+    assert fast == pytest.approx(exact, rel=0.2)
+
+
+def test_a_latency_bound_job_keeps_its_rivals_in_packets(chatty):
+    results = run(scenario(job(10, 1, iterations=1), chatty(64, 20), iterations=20))
+    assert results.runs["skipped_share"][0] == 0
+    assert "latency-bound job" in results.runs["not_skipped_because"][0]
+
+
+def test_latencies_add_up_along_a_chain():
+    def skipped(ranks):
+        chain = job(0.25, 12, "broadcast", ranks=ranks)
+        source = scenario(chain, topology={"kind": "star", "hosts": 64}, iterations=1)
+        return run(source).runs["skipped_share"][0]
+
+    assert (skipped(4), skipped(64)) == (1, 0)
+
+
+@pytest.mark.parametrize("packets", [1, 3.5, 16])
+def test_a_small_window_holds_whole_packets(tmp_path, packets):
+    fixed = tmp_path / "fixed.py"
+    fixed.write_text(
+        f"def start(flow, state, params):\n    flow.window_bytes = {packets * 4096.0}\n\n"
+        "def on_feedback(flow, state, params, feedback):\n    pass\n"
+    )
+    fast, exact = both(scenario(job(10, 2), iterations=1), str(fixed))
+    assert mean_s(fast) == pytest.approx(mean_s(exact), rel=0.025)
+
+
+def test_mlcc_sees_no_phase_gap_between_a_steady_streams_reports():
+    source = scenario(job(100, 0.25), topology=SMALL_TREE, record={"controllers": True})
+    factors = [each.tables["controllers"]["F"] for each in both(source, "dcqcn+mlcc")]
+    fast, exact = (each[len(each) // 2 :].mean() for each in factors)
+    assert fast == pytest.approx(exact, rel=0.05)
+
+
+def test_a_jobs_baseline_does_not_depend_on_the_other_controllers():
+    source = scenario(job(10, 2, copies=2, jitter=0.01))
+    alone, among = run(source), run(source, "dcqcn,dcqcn+cassini")
+    assert among.runs["skipped_share"].tolist() == [1, 0]
+    assert among.iterations.query("cc == 'dcqcn'").equals(alone.iterations)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +210,7 @@ def test_small_messages_stay_packets_and_wait_behind_fluid(trace_file):
         ({"network.buffer_mib": 1}, "buffers are small"),
         ({"topology.loss_rate": 1e-5}, "loses packets"),
         ({"jobs.periodic.compute_ms": 0.1, "jobs.periodic.size_mb": 1}, "latency"),
+        ({"link_events": [{"link": "switch1>switch0", "at_ms": 0, "rate_gbps": 1}]}, "ACKs"),
     ],
 )
 def test_packets_stay_where_a_skip_is_not_safe(overrides, reason):
@@ -176,6 +232,15 @@ def test_a_tapped_link_carries_every_packet_and_others_are_skipped(needs_ns3):
     results = run(scenario(*apart, iterations=1), engine="ns3", prepare=tap)
     assert len(seen) == 1000
     assert results.runs["skipped_share"][0] == 0.5
+
+
+def test_a_late_tap_is_refused_while_fast_forwarding(needs_ns3):
+    def tap_later(network):
+        (device,) = network.devices("switch0>switch1")
+        network.schedule(1e-4, lambda: network.listen(device, "DataTx", lambda packet: None))
+
+    with pytest.raises(ScenarioError, match="switch0>switch1 while messages were fast-forwarded"):
+        run(scenario(job()), engine="ns3", prepare=tap_later)
 
 
 def test_check_prints_the_error_against_an_exact_run(tmp_path):

@@ -119,6 +119,31 @@ def test_users_events_can_be_withdrawn(run_flows, undo):
     assert seen == [30]
 
 
+def test_an_event_may_tap_a_link_and_change_its_delay(run_flows):
+    seen_ns = []
+
+    def prepare(network):
+        ns3, device = network.ns3, network.devices()[0]
+
+        def change():
+            now = ns3.Simulator.Now
+            network.listen(device, "DataTx", lambda _: seen_ns.append(now().GetNanoSeconds()))
+            device.GetChannel().SetAttribute("Delay", ns3.TimeValue(ns3.MicroSeconds(21)))
+
+        network.schedule(10e-6, change)
+
+    changed, plain = (run_flows(2, LINKS, FLOW, prepare=each) for each in (prepare, None))
+    assert 10_000 <= seen_ns[0] < 10_400
+    assert changed.flows["fct_ns"][0] - plain.flows["fct_ns"][0] == pytest.approx(40_000, abs=1)
+
+
+def test_the_loops_agree_on_a_delay_that_is_not_whole_picoseconds(run_jobs):
+    job = {"periodic": {"compute_ms": 1, "size_mb": 4}, "copies": 2, "placement": "spread"}
+    keys = {"topology": {"kind": "dumbbell", "delay_us": 1 / 3}, "iterations": 3, "cc": "hpcc"}
+    native, in_ns3 = (run_jobs(job, engine=engine, **keys) for engine in ("native", "ns3"))
+    assert native.iterations.equals(in_ns3.iterations)
+
+
 def test_a_users_stop_does_not_end_the_run(run_flows):
     def prepare(network):
         network.schedule(10e-6, lambda: network.ns3.Simulator.Stop())

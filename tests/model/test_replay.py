@@ -188,3 +188,22 @@ def test_a_finished_job_keeps_contending_unless_it_leaves(run_jobs, leaves, leas
     rows = run_jobs(short, long, cc="none", topology={"kind": "dumbbell"}).iterations
     assert rows["job"].value_counts().to_dict() == {"long": 6, "short": 1}
     assert least < rows["duration_s"].iloc[-1] / rows["isolated_s"].iloc[-1] < most
+
+
+def test_many_changes_of_rate_are_all_counted_in_utilisation(run_jobs):
+    changes = [
+        {"link": "gpu0-switch0", "at_ms": n / 100, "rate_gbps": 100 - n / 2} for n in range(180)
+    ]
+    job = {"periodic": {"compute_ms": 0.001, "size_mb": 20}, "placement": [0, 1]}
+    links = run_jobs(job, cc="none", iterations=1, link_events=changes).tables["links"]
+    assert 0.98 < links.set_index("link")["utilisation"]["gpu0>switch0"] <= 1
+
+
+def test_timers_left_by_met_deadlines_fit_in_the_calendar(run_jobs, trace_file):
+    waits = [Node("wait", watch=(0,), deadline_ns=10**9)] * 400
+    nodes = [Node("compute", duration_ns=1000), *waits]
+    nodes.append(Node("iteration_end", after=tuple(range(len(nodes)))))
+    hasty = {"name": "hasty", "trace": trace_file(nodes, nodes), "iterations": 2}
+    slow = {"name": "slow", "periodic": {"compute_ms": 5, "size_mb": 0.01}, "iterations": 1}
+    times_s = run_jobs(hasty, slow).statistics().set_index("job")["mean_s"]
+    assert times_s["hasty"] == pytest.approx(1e-6)

@@ -36,7 +36,8 @@ def _count_pauses(w: World, port: Port, pool: Pool, open_share: float) -> None:
 @inlined
 def _capacity(w: World, port: Port, pool: Pool, demand: float) -> float:
     """What data may use. PFC holds what the far switch keeps of it near the threshold."""
-    capacity = max(0.0, pool.capacity - pool.ack_load)
+    packet_bytes, pool.packet_bytes = port.sent_bytes - pool.packet_bytes, port.sent_bytes
+    capacity = max(0.0, pool.capacity - pool.ack_load - packet_bytes)
     if pool.held > CRUMB_BYTES:
         drained = pool.output - (pool.held - pool.held_before)
         allowed = max(0.0, drained + PFC_GAIN * (_threshold(w, port) - pool.held))
@@ -120,7 +121,7 @@ def _pass_queue(w: World, port_id: int, arrived: float, capacity: float) -> floa
     for index in range(pool.first_leg, pool.first_leg + pool.live_legs):
         leg = w.legs[w.live_legs[index].leg]
         stream, ring = w.streams[leg.stream], w.live_legs[index].leg * COHORTS
-        if stream.moving == 0 == leg.backlog:
+        if stream.moving == 0 and leg.backlog == 0:
             continue
         w.leg_cohorts[ring + newest] += stream.moving
         leaving = part * w.leg_cohorts[ring + pool.oldest]
@@ -150,7 +151,8 @@ def _write_telemetry(w: World, pool: Pool) -> None:
         share, excess = stream.moving * per_tick, 0.0
         gap = load + queue - stream.load - stream.queue
         # Two ports in a row that carry the same flows are idle at the same moments.
-        if stream.load > 0 and 0 < stream.moving < pool.output != stream.port_output:
+        is_independent = stream.load > 0 and pool.output != stream.port_output
+        if is_independent and 0 < stream.moving < pool.output:
             excess = busiest_hop_excess(share, load, stream.load, abs(gap))
         if gap > 0:
             stream.load, stream.queue = load, queue

@@ -5,7 +5,7 @@ import math
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.control import catch_up
 from testbed.model.events import TICK, set_timer
-from testbed.model.fluid.tables import WINDOW_TICKS, Pool, Stream
+from testbed.model.fluid.tables import WINDOW_TICKS, Stream
 from testbed.model.link import count_data
 from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
 from testbed.model.tables import NONE, World
@@ -43,7 +43,10 @@ def _set_limit(w: World, stream: Stream) -> None:
 
 
 @compiled
-def _list_legs(w: World, pool: Pool) -> None:
+def _list_legs(w: World, port_id: int) -> None:
+    pool = w.pools[port_id]
+    if pool.live_legs == 0:  # packets that passed meanwhile took nothing from fluid
+        pool.packet_bytes = w.ports[port_id].sent_bytes
     pool.live_legs = 0
     for index in range(pool.first_leg, pool.first_leg + pool.legs):
         leg = w.legs[w.leg_order[index]]
@@ -66,7 +69,7 @@ def _list_legs(w: World, pool: Pool) -> None:
 def relist(w: World, stream: Stream) -> None:
     """Decide again at which of its ports a stream, and those that it meets, can queue."""
     for index in range(stream.first_leg, stream.first_leg + stream.legs):
-        _list_legs(w, w.pools[w.legs[index].port])
+        _list_legs(w, w.legs[index].port)
     _set_limit(w, stream)
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from testbed.jit.compiler import compiled, inlined
@@ -11,8 +12,6 @@ from testbed.model.fluid.signals import report
 from testbed.model.fluid.tables import WINDOW_TICKS, Stream
 from testbed.model.tables import NEVER, World
 from testbed.model.transfers import pass_on
-
-QUIET_TICKS = 16  # a steady stream that meets no queue reports this seldom
 
 
 @inlined
@@ -24,7 +23,9 @@ def _send(w: World, stream: Stream) -> None:
         qp = w.qps[stream.qp]
         # ACKs that come back within the tick open the window again.
         acked_in_tick = stream.delivered_bytes * (1 - stream.flight_share)
-        room = qp.flow.window_bytes + w.run.payload_bytes / 2 + acked_in_tick
+        # A packet may leave while any of the window is free.
+        window_packets = np.ceil(qp.flow.window_bytes / w.run.payload_bytes)
+        room = window_packets * w.run.payload_bytes + acked_in_tick
         room = room * stream.wire_factor - stream.backlog
         paced = min(bytes_per_tick(w, qp.flow.rate_gbps), stream.limit)
         allowed = paced * min(1.0, (w.run.now_ps - stream.since_ps) * w.fluid.ticks_per_ps)
@@ -51,7 +52,7 @@ def _count_load(w: World, stream: Stream) -> None:
 @inlined
 def _may_report_later(stream: Stream) -> bool:
     is_calm = stream.alone if stream.telemetry else stream.wait_ps == 0 and stream.unmarked == 1
-    is_recent = stream.quiet_ticks < QUIET_TICKS
+    is_recent = stream.quiet_ticks < stream.quiet_limit
     return stream.steady and is_calm and is_recent and stream.delivered_bytes > 0
 
 

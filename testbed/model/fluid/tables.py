@@ -51,7 +51,8 @@ class Stream:
     first_leg: Int32
     legs: Int32
     marking_port: Int32
-    quiet_ticks: Int32  # since its controller last heard
+    quiet_ticks: Int32  # since its controller last heard,
+    quiet_limit: Int32  # and the most, for one that is steady and meets no queue
     telemetry: bool
     live: bool  # it counts as a user of its ports
     busy: bool  # it has bytes that are not acknowledged
@@ -90,6 +91,7 @@ class Pool:
     output: float
     pauses: float  # the fraction of a pause not yet counted
     sent_bytes: int
+    packet_bytes: int  # what the port had sent as packets by the last tick
     place: Int32  # in `World.port_order`
     first_leg: Int32  # in `World.leg_order` and `World.live_legs`
     legs: Int32
@@ -98,7 +100,7 @@ class Pool:
     oldest: Int32  # cohort
     cohorts: Int32
     on_nic: bool
-    narrow: bool  # it can be slower than a NIC, so even one stream may queue here
+    narrow: bool  # it can leave less than a NIC's rate, so even one stream may queue here
 
 
 class Cohort:
