@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ccalgos.batches import finish_rounds
+from ccalgos.batches import decayed, finish_rounds, is_batch
 from ccalgos.interface import (
     BYTES_PER_US_PER_GBPS,
     Feedback,
@@ -83,12 +83,15 @@ def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) ->
 def _measure(flow: Flow, state: State, feedback: Feedback) -> bool:
     """Fold the busiest hop into the utilisation; False if there was nothing to compare with."""
     base_rtt_us = flow.max_base_rtt_us
+    acks = feedback.acked_bytes // flow.payload_bytes if is_batch(flow, feedback) else 1
     busiest, span_us = -1.0, 0.0
     for hop in range(feedback.hops):
         interval_us = feedback.hop_time_us[hop] - state.hop_time_us[hop]
         if state.hops == feedback.hops and interval_us > 0.0:
             sent = feedback.hop_sent_bytes[hop] - state.hop_sent_bytes[hop]
-            queued = min(feedback.hop_queue_bytes[hop], state.hop_queue_bytes[hop])
+            now, before = feedback.hop_queue_bytes[hop], state.hop_queue_bytes[hop]
+            # Neighbouring ACKs see almost the same queue, so in a batch their minima average out.
+            queued = (now + before) / 2 if acks > 1 else min(now, before)
             capacity = feedback.hop_rate_gbps[hop] * BYTES_PER_US_PER_GBPS
             load = (sent / interval_us + queued / base_rtt_us) / capacity
             if load > busiest:
@@ -97,7 +100,10 @@ def _measure(flow: Flow, state: State, feedback: Feedback) -> bool:
         state.hop_sent_bytes[hop] = feedback.hop_sent_bytes[hop]
         state.hop_queue_bytes[hop] = feedback.hop_queue_bytes[hop]
     state.hops = feedback.hops
-    state.utilisation += min(1.0, span_us / base_rtt_us) * (busiest - state.utilisation)
+    weight = min(1.0, span_us / (acks * base_rtt_us))
+    if acks > 1:
+        weight = 1.0 - decayed(1.0, weight, acks)
+    state.utilisation += weight * (busiest - state.utilisation)
     return span_us > 0.0
 
 
