@@ -4,9 +4,9 @@ Timers start with the first CNP. Fast recovery has the four steps of the paper's
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from ccalgos.batches import decayed, is_batch, is_due, periods_due
+from ccalgos.batches import decayed, is_due, periods_due
 from ccalgos.interface import Feedback, Flow, Signals, after_cut
 from ccalgos.mlcc import DCQCN_LINE
 from ccalgos.parameters import OURS, CnpParameters, ecn_kmax, ecn_kmin, ecn_pmax, param, per_100g
@@ -60,19 +60,7 @@ class Sender:
 
 
 @dataclass(slots=True)
-class Rewindable(Sender):
-    """Keeps the state from before any timers that ran since the last feedback.
-
-    A batch goes back to it, because its signals arrived between those timers.
-    """
-
-    has_saved: bool = False
-    saved_rate_gbps: float = 0.0
-    saved: Sender = field(default_factory=Sender)
-
-
-@dataclass(slots=True)
-class State(Rewindable):
+class State(Sender):
     byte_stage: int = 0
     counted_bytes: int = 0  # sent when the byte counter last restarted
 
@@ -84,17 +72,19 @@ def start(flow: Flow, state: State, params: Params) -> None:
 
 
 def on_timer(flow: Flow, state: State, params: Params) -> None:
-    if not state.has_saved:
-        save(flow, state)
-    _run_timers(flow, state, params, flow.now_us)
+    periods = periods_due(state.alpha_due_us, params.alpha_timer_us, flow.now_us)
+    state.alpha = decayed(state.alpha, params.g, periods)
+    state.alpha_due_us += periods * params.alpha_timer_us
+    while is_due(state.increase_due_us, flow.now_us):
+        state.increase_due_us += params.increase_timer_us
+        state.timer_stage += 1
+        _increase(flow, state, params)
+    flow.timer_us = min(state.alpha_due_us, state.increase_due_us)
 
 
 def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
-    if feedback.cnps > 1 or (feedback.cnps == 1 and is_batch(flow, feedback)):
-        _replay_cnps(flow, state, params, feedback)
-    elif feedback.cnps == 1:
-        _on_cnp(flow, state, params, flow.now_us)
-    state.has_saved = False
+    if feedback.cnps:
+        _on_cnp(flow, state, params)
     while (
         flow.sent_bytes - state.counted_bytes >= params.byte_counter_bytes
         and state.increase_due_us < math.inf
@@ -104,37 +94,14 @@ def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) ->
         _increase(flow, state, params)
 
 
-def _replay_cnps(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
-    """Take a batch's CNPs as evenly spaced, since the receiver paces them."""
-    if state.has_saved:
-        restore(flow, state)
-    for index in range(feedback.cnps):
-        at_us = flow.now_us - feedback.elapsed_us * (1.0 - (index + 0.5) / feedback.cnps)
-        _run_timers(flow, state, params, at_us)
-        _on_cnp(flow, state, params, at_us)
-    state.counted_bytes -= feedback.acked_bytes // (2 * feedback.cnps)
-    _run_timers(flow, state, params, flow.now_us)
-
-
-def _on_cnp(flow: Flow, state: State, params: Params, at_us: float) -> None:
+def _on_cnp(flow: Flow, state: State, params: Params) -> None:
     state.target_gbps = flow.rate_gbps
     flow.rate_gbps = bounded(flow, params, flow.rate_gbps * after_cut(flow, state.alpha / 2))
     state.alpha = (1.0 - params.g) * state.alpha + params.g
     state.timer_stage = state.byte_stage = 0
     state.counted_bytes = flow.sent_bytes
-    state.alpha_due_us = at_us + params.alpha_timer_us
-    state.increase_due_us = at_us + params.increase_timer_us
-    flow.timer_us = min(state.alpha_due_us, state.increase_due_us)
-
-
-def _run_timers(flow: Flow, state: State, params: Params, until_us: float) -> None:
-    periods = periods_due(state.alpha_due_us, params.alpha_timer_us, until_us)
-    state.alpha = decayed(state.alpha, params.g, periods)
-    state.alpha_due_us += periods * params.alpha_timer_us
-    while is_due(state.increase_due_us, until_us):
-        state.increase_due_us += params.increase_timer_us
-        state.timer_stage += 1
-        _increase(flow, state, params)
+    state.alpha_due_us = flow.now_us + params.alpha_timer_us
+    state.increase_due_us = flow.now_us + params.increase_timer_us
     flow.timer_us = min(state.alpha_due_us, state.increase_due_us)
 
 
@@ -165,22 +132,3 @@ def approach_target(flow: Flow, state: Sender, step_mbps: float) -> bool:
         return False
     flow.rate_gbps = state.target_gbps = flow.line_rate_gbps
     return True
-
-
-def save(flow: Flow, state: Rewindable) -> None:
-    state.has_saved = True
-    state.saved_rate_gbps = flow.rate_gbps
-    _copy(state.saved, state)
-
-
-def restore(flow: Flow, state: Rewindable) -> None:
-    flow.rate_gbps = state.saved_rate_gbps
-    _copy(state, state.saved)
-
-
-def _copy(into: Sender, source: Sender) -> None:
-    into.target_gbps = source.target_gbps
-    into.alpha = source.alpha
-    into.alpha_due_us = source.alpha_due_us
-    into.increase_due_us = source.increase_due_us
-    into.timer_stage = source.timer_stage

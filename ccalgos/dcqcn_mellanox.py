@@ -4,10 +4,10 @@ Marks come back on ACKs and only set flags, which periodic timers act on. There 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ccalgos.batches import decayed, is_batch, is_due, periods_due
-from ccalgos.dcqcn import Rewindable, approach_target, restore, save, stage_gain
+from ccalgos.dcqcn import Sender, approach_target, stage_gain
 from ccalgos.interface import Feedback, Flow, Signals, after_cut
 from ccalgos.mlcc import DCQCN_LINE
 from ccalgos.parameters import HPCC_SIMULATOR, OURS, EcnParameters, min_rate, param, per_100g
@@ -52,12 +52,19 @@ class Params(EcnParameters):
 
 
 @dataclass(slots=True)
-class State(Rewindable):
-    decrease_due_us: float = 0.0  # brought up to date only when a mark arrives
+class Flagged(Sender):
     marked_for_alpha: bool = False
     marked_for_decrease: bool = False
-    saved_marked_for_alpha: bool = False
-    saved_marked_for_decrease: bool = False
+
+
+@dataclass(slots=True)
+class State(Flagged):
+    decrease_due_us: float = 0.0  # brought up to date only when a mark arrives
+    # From before any timers that ran since the last feedback. A batch goes back to it, because
+    # its marks arrived between those timers.
+    has_saved: bool = False
+    saved_rate_gbps: float = 0.0
+    saved: Flagged = field(default_factory=Flagged)
     random: int = 0
 
 
@@ -70,9 +77,9 @@ def start(flow: Flow, state: State, params: Params) -> None:
 
 def on_timer(flow: Flow, state: State, params: Params) -> None:
     if not state.has_saved:
-        save(flow, state)
-        state.saved_marked_for_alpha = state.marked_for_alpha
-        state.saved_marked_for_decrease = state.marked_for_decrease
+        state.has_saved = True
+        state.saved_rate_gbps = flow.rate_gbps
+        _copy(state.saved, state)
     _run_timers(flow, state, params, flow.now_us)
 
 
@@ -88,9 +95,8 @@ def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) ->
 def _replay_marks(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
     """Scatter a batch's marks at random, as switches do. Even spacing would cut too often."""
     if state.has_saved:
-        restore(flow, state)
-        state.marked_for_alpha = state.saved_marked_for_alpha
-        state.marked_for_decrease = state.saved_marked_for_decrease
+        flow.rate_gbps = state.saved_rate_gbps
+        _copy(state, state.saved)
     marks = math.ceil(feedback.marked_bytes / flow.payload_bytes)
     # With four marks a period, 98% of the periods have one, and more would change little.
     shortest_us = min(params.alpha_timer_us, params.decrease_timer_us)
@@ -102,6 +108,16 @@ def _replay_marks(flow: Flow, state: State, params: Params, feedback: Feedback) 
         _run_timers(flow, state, params, flow.now_us - ago_us)
         _on_mark(flow, state, params, flow.now_us - ago_us)
     _run_timers(flow, state, params, flow.now_us)
+
+
+def _copy(into: Flagged, source: Flagged) -> None:
+    into.target_gbps = source.target_gbps
+    into.alpha = source.alpha
+    into.alpha_due_us = source.alpha_due_us
+    into.increase_due_us = source.increase_due_us
+    into.timer_stage = source.timer_stage
+    into.marked_for_alpha = source.marked_for_alpha
+    into.marked_for_decrease = source.marked_for_decrease
 
 
 def _on_mark(flow: Flow, state: State, params: Params, at_us: float) -> None:

@@ -3,7 +3,7 @@
 A controller is a module with a `Params` class, a `State` class, `SIGNALS` and up to three hooks:
 
     start(flow, state, params)                  once, when the queue pair is made
-    on_feedback(flow, state, params, feedback)  for one ACK, CNP or loss, or for many together
+    on_feedback(flow, state, params, feedback)  for one ACK, CNP or loss, or for many ACKs
     on_timer(flow, state, params)               at or after `flow.timer_us`; it must catch up
 
 Hooks are plain Python. Tests call them directly, and the simulator compiles them.
@@ -68,7 +68,7 @@ class Feedback:
 
     acked_bytes: int = 0  # 0 for a lone CNP, NACK or timeout
     marked_bytes: int = 0
-    cnps: int = 0
+    cnps: int = 0  # 1 for a CNP, which comes by itself and at its own time
     lost: bool = False  # a NACK or a timeout
     timed_out: bool = False
     elapsed_us: float = 0.0  # since the previous feedback

@@ -1,6 +1,6 @@
 """All of the model's tables for one run, ready for its first event."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from testbed.fabric_facts import facts_of
 from testbed.jit.bundles import Storage
 from testbed.model import events
-from testbed.model.fluid.tables import WINDOW_TICKS
 from testbed.model.tables import (
     ADAPTIVE,
     ECMP,
@@ -75,27 +74,6 @@ class Plan:
         sent_bits = 8 * self.world["phases"]["iteration_bytes"][qps["phases"]]
         np.maximum.at(seconds, qps["job"], sent_bits / (1e9 * qps["flow"]["line_rate_gbps"]))
         return seconds
-
-    def _uncounted(self, legs: Any, places: NDArray[Any], rows: int) -> NDArray[Any]:
-        """Fast-forwarded bytes that the counters will get only when their window closes."""
-        streams, own = self.world["streams"], self.world["legs"]["stream"][legs]
-        pending_bytes = streams["window_bytes"][own] * streams["wire_factor"][own]
-        return np.bincount(places, pending_bytes, rows)
-
-    def port_bytes(self) -> NDArray[np.int64]:
-        """Per port, everything sent so far, as packets or as fluid."""
-        counted = self.world["ports"]["sent_bytes"] + self.world["pools"]["sent_bytes"]
-        pending = self._uncounted(slice(None), self.world["legs"]["port"], len(counted))
-        acks = self.world["pools"]["ack_load"] * (self.world["fluid"]["ticks"] % WINDOW_TICKS)
-        return counted + (pending + acks).astype(np.int64)
-
-    def hop_meter(self, hops: NDArray[np.intp]) -> Callable[[], NDArray[np.float64]]:
-        """Reads the data sent so far on these sorted hops, in a time that no other hop adds to."""
-        legs = np.flatnonzero(np.isin(self.world["legs"]["hop"], hops))
-        places = np.searchsorted(hops, self.world["legs"]["hop"][legs])
-        return lambda: (
-            self.world["hops"]["sent_bytes"][hops] + self._uncounted(legs, places, len(hops))
-        )
 
     def iteration_s(self) -> NDArray[np.float64]:
         """Per job, a first estimate of an iteration's length."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from testbed.model.tables import NONE
 from testbed.simulation.driver import Driver
+from testbed.simulation.meters import port_bytes
 
 BINS = 144  # per iteration
 
@@ -28,7 +29,7 @@ class DemandProbe:
         ports, now_ps = self._world["ports"][self._ports], self._driver.now_ps
         # A packet is counted as it starts to leave, which would make a full link seem uneven.
         unsent_bits = np.maximum(0, ports["busy_until_ps"] - now_ps) * ports["rate_gbps"] / 1000
-        sent_bytes = self._driver.plan.port_bytes()[self._ports]
+        sent_bytes = port_bytes(self._driver.plan.world)[self._ports]
         self._samples.append((now_ps, sent_bytes - unsent_bits / 8))
 
     def _keep_sampling(self) -> None:

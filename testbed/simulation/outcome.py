@@ -14,6 +14,7 @@ from testbed.plan.programs import PS_PER_NS
 from testbed.plan.traffic import PS_PER_MS
 from testbed.plan.world import Plan
 from testbed.simulation.contention import Contention
+from testbed.simulation.meters import port_bytes
 
 
 def _rows_of(plan: Plan, log: NDArray[Any], *kinds: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -82,7 +83,7 @@ def _capacity_bytes(plan: Plan) -> NDArray[np.float64]:
 
 def link_table(plan: Plan) -> pd.DataFrame:
     """A row per direction of each link that carried anything."""
-    sent_bytes = plan.port_bytes()
+    sent_bytes = port_bytes(plan.world)
     used = np.flatnonzero(sent_bytes)
     ports = plan.world["ports"][used]
     columns = {

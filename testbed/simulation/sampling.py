@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from testbed.model.tables import NONE, PS_PER_S, SERVER_LINK
 from testbed.simulation.driver import Driver
+from testbed.simulation.meters import hop_meter
 
 MAX_SAMPLES = 2048
 WATCHED_LINKS = 4
@@ -24,7 +25,7 @@ class Sampler:
         self._ports = self._busiest_ports()
         owners, ports = np.array(self._plan.routes.data_job), self._plan.world["hops"]["port"]
         hops = np.flatnonzero((owners != NONE) & np.isin(ports, self._ports))
-        self._hop_bytes = self._plan.hop_meter(hops)
+        self._hop_bytes = hop_meter(self._plan.world, hops)
         pairs = np.stack([ports[hops], owners[hops]], axis=1).astype(np.int64)
         self._pairs, self._pair_of_hop = np.unique(pairs, axis=0, return_inverse=True)
         self._qps = self._watched_qps() if self._plan.settings.record.controllers else []

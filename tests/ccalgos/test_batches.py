@@ -43,7 +43,6 @@ def run(s, batch, packets, rtt_us=lambda packet: 12.5, marked=lambda packet: Fal
             in_flight=99_000,
             acked_bytes=1000 * batch,
             marked_bytes=1000 * marks,
-            cnps=marks,
             rtt_us=rtt_us(first + batch),
         )
     return s.flow.rate_gbps if not hasattr(s.state, "cwnd") else s.state.cwnd
@@ -66,8 +65,6 @@ def every(period):
         ("dctcp", {"cwnd": 100, "ssthresh": 2, "alpha": 0.1}, {"marked": every(10)}),
         ("dctcp-rate", {"rate_gbps": 10}, {}),
         ("dctcp-rate", {"alpha": 0.1}, {"marked": every(10)}),
-        ("dcqcn", {"alpha": 0.1}, {"marked": every(325)}),
-        ("dcqcn", {"alpha": 0.3}, {"marked": every(1300)}),
     ],
 )
 def test_batches_track_single_acks(sender, name, before, signals, batch):
@@ -110,6 +107,17 @@ def test_hpcc_batches_track_single_acks(sender):
         rates.append(s.state.reference_gbps)
     assert rates[0] < 70
     assert rates[1] == approx(rates[0], rel=0.01)
+
+
+def test_an_hpcc_batch_moves_the_utilisation_as_far_as_its_acks_do(sender):
+    reached = []
+    for batch in (1, 100):
+        s = sender("hpcc").set(hops=1, utilisation=0.2)
+        for _ in range(100 // batch):
+            s.feed_link(batch * ACK_US, 1.0, acked_bytes=1000 * batch, in_flight=99_000)
+        reached.append(s.state.utilisation)
+    assert reached[0] < 0.8
+    assert reached[1] == approx(reached[0])
 
 
 def share_a_link(sender, rounds_per_call, duration_us):

@@ -188,7 +188,9 @@ def test_a_small_window_holds_whole_packets(tmp_path, packets):
 
 
 def test_mlcc_sees_no_phase_gap_between_a_steady_streams_reports():
-    source = scenario(job(100, 0.25), topology=SMALL_TREE, record={"controllers": True})
+    source = scenario(
+        job(40, 0.25, placement="scatter"), topology=SMALL_TREE, record={"controllers": True}
+    )
     factors = [each.tables["controllers"]["F"] for each in both(source, "dcqcn+mlcc")]
     fast, exact = (each[len(each) // 2 :].mean() for each in factors)
     assert fast == pytest.approx(exact, rel=0.05)
