@@ -47,6 +47,21 @@ CONTENDED = {
     ],
 }
 
+# Rings that hardly pause, each of which meets several others.
+SATURATED = {
+    "iterations": 4,
+    "topology": CONTENDED["topology"] | {"pods": 4, "servers_per_edge": 8, "gpus_per_server": 1},
+    "jobs": [
+        {
+            "periodic": {"compute_ms": 4, "size_mb": 60},
+            "ranks": 8,
+            "copies": 8,
+            "placement": "random",
+            "start_jitter_ms": 3,
+        }
+    ],
+}
+
 
 def random_scenario(number: int) -> dict[str, Any]:
     """Periodic jobs that send for a quarter to three fifths of their compute time."""
@@ -87,6 +102,8 @@ CASES = {
     "dumbbell-2": Case(["dumbbell-2"]),
     "dumbbell-6": Case(["dumbbell-6"]),
     "contended-32": Case([CONTENDED]),
+    "saturated-64": Case([SATURATED], 3, BASE_CONTROLLERS),
+    "saturated-64-control": Case([SATURATED], 3, BASE_CONTROLLERS, is_control=True),
     "cluster-288": Case(["cluster-288"], 2, BASE_CONTROLLERS, hop_limit=4e8),
     "cluster-288-control": Case(["cluster-288"], 2, BASE_CONTROLLERS, 4e8, is_control=True),
     "random": Case(RANDOM),
