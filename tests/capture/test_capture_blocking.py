@@ -14,17 +14,19 @@ def trace(capture_job):
     return capture_job("blocking")
 
 
-@pytest.mark.parametrize("number", [0, 1, 2], ids=["read", "data loader", "after backward"])
+@pytest.mark.parametrize(
+    "number", range(4), ids=["read", "overlapped", "data loader", "after backward"]
+)
 def test_waiting_for_data_is_compute(trace, iteration, number):
     assert iteration(trace, 0, number).compute_s() > 0.8 * DELAY_S
 
 
-@pytest.mark.parametrize("number", [3, 8], ids=["sleep", "add_compute"])
+@pytest.mark.parametrize("number", [4, 9], ids=["sleep", "add_compute"])
 def test_a_stated_delay_counts_once(trace, iteration, number):
     assert DELAY_S <= iteration(trace, 0, number).compute_s() < 1.7 * DELAY_S
 
 
-@pytest.mark.parametrize("number", [4, 5, 6, 7], ids=["ddp", "thread", "functional", "futures"])
+@pytest.mark.parametrize("number", [5, 6, 7, 8], ids=["ddp", "thread", "functional", "futures"])
 def test_waiting_for_a_slower_rank_is_not(trace, iteration, number):
     slow, waiting = (iteration(trace, rank, number).compute_s() for rank in (1, 0))
     assert slow > 0.8 * DELAY_S

@@ -29,7 +29,7 @@ class Setup(NamedTuple):
 
 BASIC = ("ddp", "overlap", "straggler")
 SETUPS = {
-    "cpu": Setup("cpu", "gloo", 2, 0, ((*BASIC, "fsdp", "exchange", "compiled", "graph"),)),
+    "cpu": Setup("cpu", "gloo", 2, 0, ((*BASIC, "exchange", "compiled", "graph"), ("fsdp",))),
     "one-gpu-nccl": Setup("cuda", "nccl", 1, 1, (("ddp", "overlap"), ("graph",))),
     "one-gpu-gloo": Setup("cuda", "gloo", 2, 1, (BASIC,)),
     "two-gpus-nccl": Setup(

@@ -27,7 +27,7 @@ class ProgramClock:
         with suppress(OSError):  # only Linux has it
             self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
             weakref.finalize(self, os.close, self._statistics).atexit = False
-            self._queued_ns, self._usage = _queued_ns(self._statistics), _usage()
+            self._queued_ns, self._blocks = _queued_ns(self._statistics), _blocks()
         self._cpu_ns = time.thread_time_ns()
         self._off_cpu_ns = time.monotonic_ns() - self._cpu_ns
 
@@ -37,7 +37,7 @@ class ProgramClock:
 
     @property
     def sees_queuing(self) -> bool:
-        """Whether `blocked_lap` can tell blocking from a busy machine."""
+        """Whether `blocked_lap_ns` can tell blocking from a busy machine."""
         return self._statistics is not None
 
     def lap_ns(self) -> int:
@@ -49,8 +49,8 @@ class ProgramClock:
             self._cpu_ns = time.clock_gettime_ns(self._clock_id)
         return self._cpu_ns - before_ns
 
-    def blocked_lap(self) -> tuple[int, bool]:
-        """How long the thread blocked since the last such lap, and whether it used a disk.
+    def blocked_lap_ns(self) -> int:
+        """How long the thread blocked since the last such lap.
 
         Call it straight after `lap_ns`. Time in the queue for a core is other processes' doing,
         and is no part of it.
@@ -58,18 +58,16 @@ class ProgramClock:
         before_ns, self._off_cpu_ns = self._off_cpu_ns, time.monotonic_ns() - self._cpu_ns
         off_cpu_ns = self._off_cpu_ns - before_ns
         if off_cpu_ns < SHORTEST_BLOCK_NS or not self._thread.is_alive():
-            return 0, False
+            return 0
         if self._statistics is None:
-            return off_cpu_ns, False
+            return off_cpu_ns
         before_ns, self._queued_ns = self._queued_ns, _queued_ns(self._statistics)
         blocked_ns = off_cpu_ns - (self._queued_ns - before_ns)
-        if blocked_ns < SHORTEST_BLOCK_NS:
-            blocked_ns = 0
-        if not self.is_own_thread:
-            return blocked_ns, False
-        (blocks, transfers), self._usage = self._usage, _usage()
-        # If it never blocked, a hypervisor took the time.
-        return blocked_ns if self._usage[0] > blocks else 0, self._usage[1] > transfers
+        if self.is_own_thread:
+            before, self._blocks = self._blocks, _blocks()
+            if self._blocks == before:  # a hypervisor took the time
+                return 0
+        return blocked_ns if blocked_ns >= SHORTEST_BLOCK_NS else 0
 
     def excuse(self, blocked_ns: int) -> None:
         """This much of the current lap's blocking is accounted for."""
@@ -80,7 +78,5 @@ def _queued_ns(statistics: int) -> int:
     return int(os.pread(statistics, 80, 0).split()[1])
 
 
-def _usage() -> tuple[int, int]:
-    """How often the calling thread has blocked, and how many disk blocks it has moved."""
-    usage = resource.getrusage(resource.RUSAGE_THREAD)
-    return usage.ru_nvcsw, usage.ru_inblock + usage.ru_oublock
+def _blocks() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

@@ -64,7 +64,6 @@ class CudaGraphs:
             span.close()
         else:
             call()
-        for entry in entries:
-            recorder.join(entry)
+        recorder.join(*entries)
         for optimizer in recording.optimizers:
             recorder.optimizer_stepped(optimizer)

@@ -5,7 +5,6 @@ torch's own `Work` objects back, never stand-ins, and waits are seen where they 
 """
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -21,7 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from traces.capture import gpu
 from traces.capture.cuda_graphs import CudaGraphs
 from traces.capture.operators import OPERATORS, Operator, entry_for, tensors_in
-from traces.capture.patching import never_compiled, patch, watch_sleep
+from traces.capture.patching import calling_frame, never_compiled, patch, watch_sleep
 from traces.capture.profile_run import NO_SPAN, Span
 from traces.capture.profiled import ProfiledRecorder
 from traces.capture.recorder import BUCKET_REBUILD, WORLD_CHANNEL
@@ -33,9 +32,10 @@ LONGEST_SPIN_NS = 200_000
 
 _BELOW_HOOK = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _META = torch._C.DispatchKey.Meta
-_MONITORED_BARRIER = torch.ops.c10d.monitored_barrier_.default
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+_storage_of = torch._C._storage_address
 _AUTOGRAD_MODULES = ("torch.autograd", "torch.autograd.graph")
+_WORK_MODULE = "torch.distributed.distributed_c10d"  # hands the job a work to wait for
 # Their C++ helpers wait for what they launch before they return.
 _BLOCKING_MODULES = ("torch.nn.parallel.distributed", "torch.distributed.utils")
 
@@ -141,19 +141,20 @@ class Hooks:
 
     def _kernel(self, overload: Any, operator: Operator) -> Callable[..., Any]:
         names = [argument.name for argument in overload._schema.arguments]
+        blocks = not overload._schema.returns  # with no work to wait for, as monitored_barrier
 
         @never_compiled
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             arguments = dict(zip(names, args, strict=False), **kwargs)
             # Meta tensors mean that a compiler is working out shapes.
             entry = not keys.has(_META) and self.safely(self._launch, operator, arguments, keys)
-            span = self.recorder.span(call=entry.get("id") if entry else None)
+            span = self.recorder.span(call=entry.get("id") if entry else None, blocks=blocks)
             try:
                 result = overload.redispatch(keys & _BELOW_HOOK, *args, **kwargs)
             finally:
-                span.close(blocks=overload is _MONITORED_BARRIER)
+                span.close()
             if entry:
-                self.safely(self._track, entry, args[0], result, sys._getframe().f_back)
+                self.safely(self._track, entry, args[0], result, calling_frame())
             return result
 
         return kernel
@@ -180,8 +181,9 @@ class Hooks:
             return
         for tensor in tensors_in(outputs):
             if not tensor.is_sparse:
-                self._outputs[tensor.untyped_storage()._cdata] = entry
+                self._outputs[_storage_of(tensor)] = entry
         module = caller.f_globals.get("__name__") if caller else _AUTOGRAD_MODULES[0]
+        timeline = self.recorder.timeline
         if batched:
             self.recorder.join_by_mark(entry)
         elif work is None or module in _BLOCKING_MODULES:
@@ -198,13 +200,15 @@ class Hooks:
         else:
             self.thread.latest_work = work
             self._handles[work] = entry
-        self.recorder.skip_time()
+            if module == _WORK_MODULE and timeline.clock.is_own_thread:
+                timeline.expect_wait(entry, observed=True)
+        timeline.skip_launch()
 
     def _producer(self, tensor: torch.Tensor) -> Entry | None:
         self.thread.latest_work = None
         if tensor.is_sparse or self._graphs.recording():
             return None
-        return self._outputs.pop(tensor.untyped_storage()._cdata, None)
+        return self._outputs.pop(_storage_of(tensor), None)
 
     def _join_after_backward(self, entry: Entry) -> None:
         """DDP blocks in a final autograd callback, which it queues after the one queued here."""
@@ -228,8 +232,8 @@ class Hooks:
 
     def _join_backward(self) -> None:
         entries, self._backward = self._backward, []
-        for entry in entries:
-            self.recorder.join(entry)
+        if entries:
+            self.recorder.join(*entries)
 
     def _if_tracked(self, hook: Callable[..., Any], call: Callable[[], Any], handle: Any) -> Any:
         entry = self.safely(self.entry_of, handle)
@@ -272,6 +276,7 @@ class Hooks:
     def _get_future(self, call: Callable[[], Any], work: Any, entry: Entry) -> Any:
         future = call()
         self._handles[future] = entry
+        self.recorder.timeline.expect_wait(entry, observed=False)
         # This is how a DDP communication hook hands over its operation.
         self.safely(self._join_after_backward, entry)
         return future
@@ -306,7 +311,7 @@ class Hooks:
     def _optimizer_hook(self) -> Callable[..., Any]:
         @never_compiled
         def stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
-            self.safely(self._optimizer_stepped, optimizer, sys._getframe(1))
+            self.safely(self._optimizer_stepped, optimizer, calling_frame())
             if self.recorder.closed and self.recorder.is_profiling:
                 self.recorder.close()  # it failed where the profiler could not be stopped
 

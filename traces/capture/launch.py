@@ -98,7 +98,8 @@ def _finish(out: Path, launch: str, failed: bool) -> None:
     if not written_bytes:
         raise TraceError(
             "the command recorded nothing: it must call torch.distributed.init_process_group, "
-            "in a Python that heeds PYTHONPATH (no -I, -E or -S; pass it into containers)"
+            "in a Python that heeds PYTHONPATH (no -I, -E or -S), with the environment passed on "
+            "(into containers; `srun --export=ALL`)"
         )
     run = written_bytes.most_common(1)[0][0]
     if len(written_bytes) > 1:

@@ -119,7 +119,8 @@ class Recorder:
     @guarded
     def launch(self, entry: Entry, root: Entry | None = None) -> None:
         """An operation starts: from the program, or from a callback on the operation `root`."""
-        self._count_time()
+        if not self._pauses:
+            self.timeline.count_before_launch()
         self._launch(entry, root)
 
     def _launch(self, entry: Entry, root: Entry | None = None) -> None:
@@ -157,10 +158,11 @@ class Recorder:
         self.timeline.skip_time()
 
     @guarded
-    def join(self, entry: Entry) -> None:
-        """What follows needs the operation to have ended, and may be about to wait for it."""
-        if "id" in entry:
+    def join(self, *entries: Entry) -> None:
+        """What follows needs the operations to have ended, and may be about to wait for them."""
+        if recorded := [entry for entry in entries if "id" in entry]:
             self._count_time()
+        for entry in recorded:
             self.timeline.join(entry, ended=False)
 
     @guarded

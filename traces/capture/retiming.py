@@ -1,6 +1,6 @@
 """Give the pieces of a timeline the graphs that their profile shows.
 
-That takes about as long as the GPU did, so a process of its own does it while the job trains on.
+That can take a third of the time profiled, so another process does it while the job trains on.
 """
 
 import json

@@ -31,7 +31,7 @@ class Timeline:
         self._frontier: list[int] = []  # what the program's next step comes after
         self._chains: dict[int, list[int]] = {}  # an operation, then those its callbacks launched
         self._side_waits: dict[int, list[int]] = {}  # what each other thread has waited for
-        self._in_flight: set[int] = set()
+        self._in_flight: set[int] = set()  # those that the program could wait for unobserved
         self._wait_is_hidden = False  # the program may be waiting for an operation, unobserved
 
     def count_time(self, loading: bool = False) -> None:
@@ -40,19 +40,31 @@ class Timeline:
         Blocking counts too, unless the network may be the reason. It is not if `loading` data.
         """
         self.span_ns += self.clock.lap_ns()
-        blocked_ns, used_disk = self.clock.blocked_lap()
+        blocked_ns = self.clock.blocked_lap_ns()
         if blocked_ns and self.counts_blocking:
-            on_network = self._wait_is_hidden or (self._in_flight and not used_disk)
+            on_network = self._wait_is_hidden or self._in_flight
             if loading or (self.clock.sees_queuing and not on_network):
                 self.span_ns += blocked_ns
         if self._wait_is_hidden and self.clock.is_own_thread:
             self._wait_is_hidden = False
 
+    def count_before_launch(self) -> None:
+        """As `count_time`. In a run of launches, blocking is costly to look into and can wait."""
+        if self._in_flight and not self._wait_is_hidden:
+            self.span_ns += self.clock.lap_ns()
+        else:
+            self.count_time()
+
+    def skip_launch(self) -> None:
+        """Leave out the CPU time of the call, which is the back end's and capture's."""
+        if self.clock.is_own_thread:
+            self.clock.lap_ns()
+
     def skip_time(self) -> None:
         """Leave out the time since the last event: it went on the network or on capture."""
         if self.clock.is_own_thread:
             self.clock.lap_ns()
-            self.clock.blocked_lap()
+            self.clock.blocked_lap_ns()
 
     def close_span(self) -> None:
         if self.span_ns:
@@ -69,6 +81,11 @@ class Timeline:
         self.close_span()
         self._add(entry, self._frontier + self._side_waits.get(threading.get_ident(), [])[-1:])
         self._in_flight.add(entry["id"])
+
+    def expect_wait(self, entry: Entry, observed: bool) -> None:
+        """If a wait for `entry` is sure to be `observed`, no other blocking is its doing."""
+        if "id" in entry:
+            (self._in_flight.discard if observed else self._in_flight.add)(entry["id"])
 
     def follow(self, entry: Entry, root: Entry) -> None:
         """Add an operation that a callback on `root` launched. Who awaits `root` awaits it too."""

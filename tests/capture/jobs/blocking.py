@@ -40,8 +40,13 @@ def main(rank):
             slow_read()
 
     def load_beside_a_message():
-        work = dist.all_reduce(torch.ones(1), async_op=True)
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
         next(iter(loader))
+        future.wait()
+
+    def read_beside_a_message():
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        slow_read()
         work.wait()
 
     def read_between_backward_passes():
@@ -60,6 +65,7 @@ def main(rank):
 
     for scene in (
         slow_read,
+        read_beside_a_message,
         load_beside_a_message,
         read_between_backward_passes,
         lambda: time.sleep(DELAY_S),
