@@ -44,6 +44,13 @@ def test_the_table_and_figure_have_the_numbers_of_compare():
     assert rerun(Path("out/runs", table["run"].iloc[-1])).summary["rerun"]["matched"]
 
 
+def test_a_run_that_ends_in_its_warm_up_says_so():
+    grid = ["--vary", "warmup=1,9", "--processes", "1", "--engine=native"]
+    done = CliRunner().invoke(main, ["sweep", "s.toml", *grid])
+    assert "no iteration followed the warm-up" in done.output
+    assert "nan" not in done.output
+
+
 def test_failed_runs_are_reported_and_the_rest_finish():
     grid = ["--vary", "jobs.ranks=2,64", "--cc", "fatal.py,dcqcn", "--processes", "1"]
     done = CliRunner().invoke(main, ["sweep", "s.toml", *grid, "--engine=native", "--out=out"])

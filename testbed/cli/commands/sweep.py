@@ -65,11 +65,11 @@ def _print_times(done: "pd.DataFrame", keys: list[str]) -> None:
 
     columns = ["mean_s", "p99_s", "settled_mean_s", "settled_p99_s"]
     times_ms = 1000 * done.groupby(keys, sort=False)[columns].mean()
-    rows = [
-        [*row[: len(keys)], *(f"{time_ms:.5g}" for time_ms in row[len(keys) :])]
-        for row in times_ms.reset_index().head(MAX_LISTED).itertuples(index=False)
-    ]
+    texts = times_ms.map("{:.5g}".format, na_action="ignore").astype(object).fillna("-")
+    rows = list(texts.reset_index().head(MAX_LISTED).itertuples(index=False))
     more = f" (the first {MAX_LISTED} of {len(times_ms)})" * (len(times_ms) > MAX_LISTED)
     headers = [*keys, "mean", "p99", "settled mean", "settled p99"]
     if rows:
         print_table(f"Iteration time in ms, over jobs and seeds{more}", headers, rows, len(keys))
+    if times_ms.isna().any(axis=None):
+        click.echo("-: no iteration followed the warm-up; raise --iterations or lower --warmup.")
