@@ -130,7 +130,7 @@ def both_ways(source: Any, cc: str, seed: int, case: Case, keep: Path) -> pd.Dat
         outcome = simulate(setup)
         file.write_bytes(pickle.dumps((outcome.tables["iterations"], outcome.totals)))
     exact_rows, exact = pickle.loads(file.read_bytes())
-    enough = math.inf if case.hop_limit == math.inf else SLICE_SHARE
+    enough = math.inf if case.hop_limit == math.inf or case.is_control else SLICE_SHARE
     other = replace(setup, exact=case.is_control, hop_limit=math.inf)
     if case.is_control:
         moved = [
