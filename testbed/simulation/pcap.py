@@ -4,6 +4,7 @@ import math
 import re
 import shutil
 import warnings
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,5 +116,7 @@ class Recorder:
 
 
 def _file_name(run: str, link: str) -> str:
+    if Path(run).is_absolute():  # a controller's file: results must not name its folder
+        run = f"{zlib.crc32(run.encode()):08x}_{Path(run).name}"
     link = "".join(link.split()).replace(">", "-to-")
     return re.sub(r"[^\w.+-]", "_", f"{run}_{link}.pcap").lstrip("._")

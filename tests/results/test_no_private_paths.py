@@ -82,6 +82,14 @@ def test_controllers_of_one_name_stay_apart(home):
     assert testbed.rerun("first", processes=1).summary["rerun"]["matched"]
 
 
+@pytest.mark.usefixtures("needs_ns3")
+def test_the_names_of_pcap_files(home):
+    options = ["--pcap", "gpu0-switch4", "--no-report", "--out", "first"]
+    assert CliRunner().invoke(main, ["replay", "s.toml", *options]).exit_code == 0
+    assert list(Path("first/pcap").iterdir())
+    assert not leaks("first")
+
+
 def test_a_sweep(home):
     vary = f"jobs.trace={home / 'job.trace'}"
     run("sweep", "s.toml", "--vary", vary, "--processes", 1, "--out", "out")
