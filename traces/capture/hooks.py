@@ -33,7 +33,7 @@ LONGEST_SPIN_NS = 200_000
 _BELOW_HOOK = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _META = torch._C.DispatchKey.Meta
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
-_storage_of = torch._C._storage_address
+_storage_of = vars(torch._C)["_storage_address"]
 _AUTOGRAD_MODULES = ("torch.autograd", "torch.autograd.graph")
 _WORK_MODULE = "torch.distributed.distributed_c10d"  # hands the job a work to wait for
 # Their C++ helpers wait for what they launch before they return.
