@@ -19,10 +19,11 @@ from testbed.results.tables import Results
 from testbed.scenario.arms import check_parameters, controller_names, load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import Source, load_scenario
-from testbed.scenario.overrides import with_given
+from testbed.scenario.overrides import with_given, with_run_options
 from testbed.scenario.schema import Scenario, Settings
 from testbed.simulation.alone import (
     Alone,
+    Baselines,
     Profiles,
     alone_key,
     is_own_baseline,
@@ -73,8 +74,7 @@ def compare(
     An empty `isolated` is filled with the runs of the jobs alone; a filled one stands for them.
     `check` adds the table "check": the first seed's start again, packet by packet.
     """
-    lengths = {"iterations": iterations, "jobs.iterations": iterations, "warmup": warmup}
-    loaded = load_scenario(scenario, with_given(overrides, seed=seed, **lengths))
+    loaded = load_scenario(scenario, with_run_options(overrides, seed, iterations, warmup))
     if not 1 <= seeds <= MAX_SEEDS:
         raise ScenarioError(f"--seeds must be from 1 to {MAX_SEEDS}")
     names = controller_names(cc)
@@ -118,7 +118,7 @@ def compare(
         if is_own_baseline(setup):
             alone.setdefault(alone_key(setup, setup.jobs[0]), outcome)
     interrupted = sum(outcome.totals["finished"] for _, outcome in ran) < len(setups)
-    baselines = [alone] * len(ran)
+    baselines: Sequence[Baselines] = [alone] * len(ran)
     try:
         baselines = baselines if interrupted else like_for_like(ran, alone, time_alone)
     except KeyboardInterrupt:  # the runs together are too dear to lose

@@ -8,6 +8,7 @@ from testbed.results.tables import MAX_WARMUP, PERCENTILES, Results
 
 MLCC_PHASE_S = 0.05  # shares take tens of milliseconds to follow F
 IDLE_QUEUE_PACKETS = 16
+MIXED_MODES_SHARE = 0.5
 UNNOTICED_SLOWDOWN = 1.005
 
 
@@ -40,6 +41,13 @@ def explain(results: Results, uses_mlcc: bool) -> Iterator[str]:
         )
     if uses_mlcc and max(job["iterations"] for job in results.summary["jobs"]) < MAX_WARMUP:
         yield f"MLCC can need {MAX_WARMUP} iterations to settle, and this run has fewer."
+    skipped = results.runs.groupby("cc", sort=False)["skipped_share"].mean()
+    if skipped.max() - skipped.min() > MIXED_MODES_SHARE:
+        yield (
+            f"{skipped.idxmax()} was fast-forwarded for {skipped.max():.0%} of its bytes and "
+            f"{skipped.idxmin()} for {skipped.min():.0%}, so their difference includes "
+            "fast-forward's error; --exact removes it."
+        )
     if "shifts" in results.tables:
         yield from _shifts(results.tables["compatibility"], results.tables["shifts"])
 

@@ -8,11 +8,10 @@ from testbed.engines.calendar import CODE_MASK, Calendar
 from testbed.jit.bundles import prefetch
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.events import ARRIVAL, KIND_SHIFT, PORT_WAKE, TAG_MASK, subject_of
-from testbed.model.tables import NONE, PAUSE, World
+from testbed.model.tables import NONE, PACKET_LINES, PAUSE, PORT_LINES, QP_LINES, World
 
 CROWDED_EVENTS = 128  # in one bucket: a fabric with fewer has its ports in the cache
 STRIDE_EVENTS = 32
-PACKET_LINES, PORT_LINES, QP_LINES = 2, 2, 4  # the cache lines that hold their busy fields
 
 
 @inlined

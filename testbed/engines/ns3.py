@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from testbed.engines.calendar import Calendar, make_room, new_calendar, pop, push
 from testbed.engines.lookahead import look_ahead
 from testbed.errors import ScenarioError
@@ -14,7 +16,7 @@ from testbed.jit.bundles import Storage, address_of
 from testbed.jit.compiler import entry_point
 from testbed.model import events
 from testbed.model.step import step
-from testbed.model.tables import DATA, NEVER, PS_PER_S, PS_PER_US, World
+from testbed.model.tables import DATA, NEVER, NONE, PS_PER_S, PS_PER_US, World
 from topologies.fabric import Fabric, Link
 
 FOREIGN_EVENTS = 1 << 20  # room for users' own events, and those that initialise the devices
@@ -43,6 +45,16 @@ def _describe(w: World, packet_id: int) -> int:
 
 def _delay_ps(link: Link) -> int:
     return round(link.delay_us * PS_PER_US)
+
+
+def _fluid_links(world: Storage) -> set[int]:
+    """Those that fast-forwarded data or its ACKs cross."""
+    qps, links = world["qps"][world["streams"]["qp"]], set()
+    hops = np.append(qps["data_hop"], qps["ack_hop"])
+    while len(rows := world["hops"][hops[hops != NONE]]):
+        links.update((rows["port"] // 2).tolist())
+        hops = rows["next"]
+    return links
 
 
 @cache
@@ -77,7 +89,6 @@ class Ns3Network:
         self._calendar = new_calendar(FOREIGN_EVENTS)
         self._kept: list[Callable[..., Any]] = []  # C++ holds no reference to a Python function
         self._pcap_files: dict[Path, Any] = {}
-        self._tapped: set[int] = set()  # links, before the run
         self.ns3: Any = _load().ns3
         self._adapter = _load().testbed
         model = self._adapter.model
@@ -126,14 +137,14 @@ class Ns3Network:
 
     def as_prepared(self) -> tuple[Fabric, frozenset[int]]:
         """The fabric with the channels' delays, and the links that must carry real packets."""
-        links = list(self.fabric.links)
+        links, tapped = list(self.fabric.links), set()
         for index in self._adapter.ReadChanges():
             lane = self._adapter.lanes[2 * index]
             if lane.tapped:
-                self._tapped.add(index)
+                tapped.add(index)
             if lane.delayPs != _delay_ps(links[index]):
                 links[index] = replace(links[index], delay_us=lane.delayPs / PS_PER_US)
-        return replace(self.fabric, links=tuple(links)), frozenset(self._tapped)
+        return replace(self.fabric, links=tuple(links)), frozenset(tapped)
 
     def advance(self, world: Storage, room: int) -> bool:
         """Post the outbox and run until the model asks to stop. False if the model raised."""
@@ -141,9 +152,8 @@ class Ns3Network:
         model = self._adapter.model
         model.world, model.outbox = world.address, world["outbox"].ctypes.data
         self._adapter.Advance(int(world["run"]["outbox_count"]))
-        changed = set(self._adapter.ReadChanges()) if model.changed else set()
-        if changed - self._tapped and len(world["streams"]):
-            link = self.fabric.port_name(2 * min(changed - self._tapped))
+        if model.changed and (refused := _fluid_links(world) & set(self._adapter.ReadChanges())):
+            link = self.fabric.port_name(2 * min(refused))
             raise ScenarioError(
                 f"an event tapped or changed {link} while messages were fast-forwarded; "
                 "listen to it in `prepare`, or pass exact=True"

@@ -34,6 +34,10 @@ def _walk(g: _Walk, ready: int) -> int:
     return 1
 
 
+def load_walk() -> Any:
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(entry_point(_walk).address)
+
+
 def longest_paths(sources: NDArray[Any], targets: NDArray[Any], weights: NDArray[Any]) -> Any:
     """Per vertex, the heaviest path that ends there. Paths stop where they meet a cycle."""
     count, graph = len(weights), Storage(_Walk)
@@ -44,6 +48,5 @@ def longest_paths(sources: NDArray[Any], targets: NDArray[Any], weights: NDArray
     starts = np.flatnonzero(graph["unvisited_inputs"] == 0)
     graph.allocate("ready", count)[: len(starts)] = starts
     lengths = graph.allocate("lengths", count)
-    walk = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(entry_point(_walk).address)
-    walk(graph.address, len(starts))
+    load_walk()(graph.address, len(starts))
     return lengths

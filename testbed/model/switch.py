@@ -6,7 +6,18 @@ from testbed.model.link import send_control, transmit, wake_port
 from testbed.model.loss import drop
 from testbed.model.packets import queue_data
 from testbed.model.randomness import port_uniform
-from testbed.model.tables import DATA, NACK, NONE, SPRAY, Control, Hop, Packet, Port, World
+from testbed.model.tables import (
+    DATA,
+    NACK,
+    NONE,
+    PACKET_LINES,
+    SPRAY,
+    Control,
+    Hop,
+    Packet,
+    Port,
+    World,
+)
 
 
 def mark_probability(queue_bytes: float, control: Control) -> float:
@@ -104,7 +115,7 @@ def send_queued_data(w: World, port_id: int) -> None:
     packet_id = port.data_head
     packet = w.packets[packet_id]
     port.data_head = packet.next
-    prefetch(w.packets[max(0, packet.next)], 2)
+    prefetch(w.packets[max(0, packet.next)], PACKET_LINES)
     port.queue_bytes -= packet.size_bytes
     if packet.ingress != NONE:
         _release(w, packet)

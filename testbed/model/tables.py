@@ -12,6 +12,7 @@ NONE = -1
 NEVER = 1 << 62
 PS_PER_US = 1_000_000
 PS_PER_S = 10**12
+PACKET_LINES, PORT_LINES, QP_LINES = 2, 2, 4  # the cache lines that hold these rows' busy fields
 
 # Packet kinds. Those up to NACK may share a switch's data queue.
 DATA, ACK, NACK, CNP, PAUSE, RESUME = range(6)

@@ -12,11 +12,12 @@ from testbed.model.fluid.tables import WINDOW_TICKS
 from testbed.model.nic import bytes_in
 from testbed.model.tables import NONE, PACKETS, PS_PER_S, PS_PER_US
 from testbed.plan.latency import per_second, waits_per_second
-from testbed.plan.streams import write_streams
+from testbed.plan.streams import phase_gap_ticks, write_streams
 from testbed.plan.traffic import LEAST_SLACK
 from testbed.plan.world import Plan
 
-TIMING_SHARE = 0.005  # of an iteration, that half a tick for each latency in it may come to
+TIMING_SHARE = 0.005  # of an iteration, that rounding to ticks may move
+SMALL_TIMING_SHARE = 0.02  # small messages are not rounded, but fluid's queues are estimates
 LIGHT_LOAD = 0.01  # of a link, that small messages may take beside fluid
 ACK_LOAD = 0.5  # of a link; fluid's ACKs never queue
 BUFFER_TICKS = 4  # a PFC threshold must hold this many ticks of bytes
@@ -46,9 +47,10 @@ class _Candidates:
         network = self.plan.settings.network
         return max(1, network.ack_bytes) / network.payload_bytes
 
-    def is_latency_bound(self, qps: Mask) -> Mask:
+    def latency_share(self, qps: Mask) -> NDArray[np.float64]:
+        """Of an iteration, at half a tick for each latency in a row on these queue pairs."""
         waits = waits_per_second(self.plan, qps, self.tick_bytes)
-        return waits * self.tick_ps / 2 / PS_PER_S > TIMING_SHARE
+        return waits * self.tick_ps / 2 / PS_PER_S
 
 
 def fast_forward(
@@ -123,24 +125,32 @@ def _groups(uses: csr_array, bulk: Mask) -> NDArray[np.int32]:
     return csgraph.connected_components(graph, directed=False)[1][: len(bulk)]
 
 
+def _ack_gbps(c: _Candidates, rates_gbps: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Per port. ACKs follow their data, taken to get its equal share of its most crowded link."""
+    crowding = c.data.multiply(c.data.T @ c.bulk / rates_gbps).max(axis=1).toarray()
+    data_gbps = np.divide(1, crowding, np.zeros_like(crowding), where=c.bulk)
+    return c.ack_share * c.acks.T @ data_gbps
+
+
 def _unsafe_ports(c: _Candidates, tapped_links: Collection[int]) -> dict[str, Mask]:
     world = c.plan.world
-    ports, lowest_gbps = world["ports"], c.plan.lowest_rates_gbps()
+    ports = world["ports"]
     small_bytes_per_s = per_second(c.plan, world["transfers"]["size_bytes"]) * c.small
     small_load = (c.data + c.ack_share * c.acks).T @ small_bytes_per_s
-    # ACKs come at the rate of their data, here its equal share of the link where that is least.
-    crowding = c.data.multiply(c.data.T @ c.bulk / ports["rate_gbps"]).max(axis=1).toarray()
-    data_gbps = np.divide(1, crowding, np.zeros_like(crowding), where=c.bulk)
+    by_small = by_acks = np.zeros(len(ports), bool)
+    for _, rates_gbps in c.plan.rate_changes():
+        by_small = by_small | (small_load > LIGHT_LOAD * bytes_in(PS_PER_S, rates_gbps))
+        by_acks = by_acks | (_ack_gbps(c, rates_gbps) > ACK_LOAD * rates_gbps)
+    is_hasty = c.latency_share(c.small) > SMALL_TIMING_SHARE
     threshold = (
         world["switches"]["shared_free_bytes"][ports["far_switch"]] >> ports["threshold_shift"]
     )
     return {
         "a link is tapped": np.isin(np.arange(len(ports)) // 2, list(tapped_links)),
         "a link loses packets": ports["loss_rate"] > 0,
-        "small messages load their links": small_load
-        > LIGHT_LOAD * bytes_in(PS_PER_S, lowest_gbps),
-        "a latency-bound job shares a link": c.data.T @ c.is_latency_bound(c.small) > 0,
-        "ACKs load a slow link": c.ack_share * c.acks.T @ data_gbps > ACK_LOAD * lowest_gbps,
+        "small messages load their links": by_small,
+        "a latency-bound job shares a link": c.data.T @ is_hasty > 0,
+        "ACKs load a slow link": by_acks,
         "switch buffers are small": (ports["far_switch"] != NONE)
         & (threshold < BUFFER_TICKS * bytes_in(c.tick_ps, ports["rate_gbps"])),
     }
@@ -150,14 +160,12 @@ def _unsafe_queue_pairs(c: _Candidates, group: NDArray[np.int32]) -> dict[str, M
     world = c.plan.world
     qps = world["qps"]
     controls, slots_ps = world["controls"][qps["control"]], world["jobs"]["slot_ps"][qps["job"]]
-    infers_phases = controls["uses_mlcc"] & ~controls["mlcc"]["oracle"]
-    gap_ticks = controls["mlcc"]["phase_gap_us"] * PS_PER_US / c.tick_ps
     few = (np.bincount(group)[group] <= FEW_QUEUE_PAIRS) & _meets_rival(c)
     skips_few = c.plan.settings.network.skip_few_flows
     return {
-        "latency decides much of an iteration": c.is_latency_bound(c.bulk),
+        "latency decides much of an iteration": c.latency_share(c.bulk) > TIMING_SHARE,
         "CASSINI's turns follow too closely": (slots_ps > 0) & (slots_ps < SLOT_TICKS * c.tick_ps),
-        "MLCC's phases follow too closely": infers_phases & (gap_ticks < PHASE_GAP_TICKS),
+        "MLCC's phases follow too closely": phase_gap_ticks(controls, c.tick_ps) < PHASE_GAP_TICKS,
         "a few flows steered by INT share a link": few & controls["telemetry"],
         "only a few flows meet (see network.skip_few_flows)": few & (not skips_few),
     }

@@ -16,6 +16,12 @@ from testbed.plan.world import Plan
 QUIET_TICKS = 16  # a steady stream that meets no queue reports this seldom
 
 
+def phase_gap_ticks(controls: NDArray[Any], tick_ps: int) -> NDArray[np.float64]:
+    """The silence that MLCC would take for the end of a phase."""
+    infers_phases = controls["uses_mlcc"] & ~controls["mlcc"]["oracle"]
+    return np.where(infers_phases, controls["mlcc"]["phase_gap_us"] * PS_PER_US / tick_ps, np.inf)
+
+
 def write_streams(
     plan: Plan, chosen: NDArray[Any], tick_ps: int, carries_packets: NDArray[np.bool_]
 ) -> None:
@@ -45,10 +51,7 @@ def write_streams(
     )
     streams["base_ticks"] = own["flow"]["base_rtt_us"] * PS_PER_US / tick_ps + overhead_ticks
     streams["flight_share"] = streams["base_ticks"]
-    # MLCC would take a longer silence for the end of a phase.
-    gap_ticks = controls["mlcc"]["phase_gap_us"] * PS_PER_US / tick_ps
-    longest = np.where(controls["uses_mlcc"], gap_ticks / 2, np.inf)
-    streams["quiet_limit"] = np.minimum(QUIET_TICKS, longest)
+    streams["quiet_limit"] = np.minimum(QUIET_TICKS, phase_gap_ticks(controls, tick_ps) / 2)
     # Keyed by job, so that a job that shares nothing draws the same marks as it does alone.
     for job in np.unique(own["job"]):
         random, of_job = np.random.default_rng(world["jobs"]["seed"][job]), own["job"] == job

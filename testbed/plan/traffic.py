@@ -22,6 +22,7 @@ from traces.summary import critical_path_ns
 
 PS_PER_MS = PS_PER_S // 1000
 PHASE_GAP_SHARE = 0.75  # of the compute that opens an iteration
+SHORTEST_PHASE_GAP_US = 1.0
 SLOT_TOLERANCE = 0.05  # CASSINI realigns a worker that drifts by this share of an iteration
 LEAST_SLACK = 0.005  # of an iteration; with none, a job that is late would never catch up
 HIGHEST_SHARE, LOWEST_SHARE = 2.0, 0.25  # the range of MLCC's own F
@@ -119,7 +120,9 @@ def phase_gap_us(trace: Trace) -> float:
             communicated = False
     steady = slice(trace.startup_iterations, -1)
     quiet_ns = max(np.median(opening_ns[steady]), np.median(totals_ns[steady]) / 3)
-    return min(MlccParams().phase_gap_us, max(1.0, PHASE_GAP_SHARE * float(quiet_ns) / 1000))
+    gap_us, longest_us = PHASE_GAP_SHARE * float(quiet_ns) / 1000, MlccParams().phase_gap_us
+    # A job that never pauses has no phases, and a tiny gap would find them between its ACKs.
+    return gap_us if SHORTEST_PHASE_GAP_US <= gap_us < longest_us else longest_us
 
 
 def flow_traffic(

@@ -1,7 +1,9 @@
 """All of the model's tables for one run, ready for its first event."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,7 @@ from testbed.model.tables import (
 from testbed.plan.ports import RESERVE_BYTES, RESUME_OFFSET_BYTES, write_ports
 from testbed.plan.queue_pairs import ControllerMemory, write_queue_pairs
 from testbed.plan.routes import Routes
-from testbed.plan.traffic import Traffic, straggler_row
+from testbed.plan.traffic import PS_PER_MS, Traffic, straggler_row
 from testbed.scenario.schema import Settings
 from topologies.fabric import Fabric
 
@@ -50,12 +52,17 @@ class Plan:
         self.world["outbox"][posted] = time_ps, code
         run["outbox_count"] += 1
 
-    def lowest_rates_gbps(self) -> NDArray[np.float64]:
-        """Per port, at any time of the run."""
-        rates_gbps = facts_of(self.fabric).rates_gbps.copy()
-        for event in self.settings.link_events:
-            np.minimum.at(rates_gbps, self.fabric.find_ports(event.link), event.rate_gbps or np.inf)
-        return rates_gbps
+    def rate_changes(self) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        """The ports' rates in Gb/s from the start, and from each time at which some change."""
+        rates_gbps = facts_of(self.fabric).rates_gbps
+        yield 0, rates_gbps
+        changes = [event for event in self.settings.link_events if event.rate_gbps]
+        by_time = attrgetter("at_ms")
+        for at_ms, together in groupby(sorted(changes, key=by_time), by_time):
+            rates_gbps = rates_gbps.copy()
+            for event in together:
+                rates_gbps[self.fabric.find_ports(event.link)] = event.rate_gbps
+            yield round(at_ms * PS_PER_MS), rates_gbps
 
     def qp_labels(self, qps: Sequence[int]) -> dict[str, list[Any]]:
         """Columns that identify these queue pairs."""

@@ -12,14 +12,14 @@ from testbed.results.tables import ITERATION_COLUMNS, ITERATION_KEY, Results
 from testbed.results.versions import versions
 from testbed.scenario.jobs import Workload
 from testbed.scenario.schema import Scenario
-from testbed.simulation.alone import Alone, Profiles, isolated_times_s, profiles_of
+from testbed.simulation.alone import Baselines, Profiles, isolated_times_s, profiles_of
 from testbed.simulation.run import Outcome, Setup
 
 
 def assemble(
     setups: Sequence[Setup],
     ran: Sequence[tuple[Setup, Outcome]],
-    baselines: Sequence[Alone],
+    baselines: Sequence[Baselines],
     profiles: Profiles,
     inputs: tuple[Input, ...],
 ) -> Results:
@@ -56,7 +56,7 @@ def _losses(job: Workload, count: int) -> Any:
 
 
 def _labelled(
-    setup: Setup, outcome: Outcome, alone: Alone, profiles: Profiles
+    setup: Setup, outcome: Outcome, alone: Baselines, profiles: Profiles
 ) -> dict[str, pd.DataFrame]:
     tables = dict(outcome.tables)
     rows, isolated_s = tables["iterations"], isolated_times_s(setup, alone)

@@ -36,6 +36,17 @@ def with_given(overrides: Mapping[str, Any] | None, **options: Any) -> dict[str,
     return {**(overrides or {}), **{k: value for k, value in options.items() if value is not None}}
 
 
+def with_run_options(
+    overrides: Mapping[str, Any] | None,
+    seed: int | None,
+    iterations: int | None,
+    warmup: int | None,
+) -> dict[str, Any]:
+    """`iterations` also replaces each job's own."""
+    lengths = {"iterations": iterations, "jobs.iterations": iterations}
+    return with_given(overrides, seed=seed, warmup=warmup, **lengths)
+
+
 def with_overrides(
     table: dict[str, Any], overrides: Mapping[str, Any], top_keys: Container[str]
 ) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Each job alone on the fabric: the baseline of its slowdown, and CASSINI's profile of it."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from testbed.simulation.run import Outcome, Setup
 
 AloneKey = tuple[str, int, str]  # base controller, seed, job
 Alone = dict[AloneKey, Outcome]
+Baselines = Mapping[AloneKey, Outcome]
 Profiles = Mapping[AloneKey, Profile]
 Key = TypeVar("Key")
 
@@ -48,7 +50,7 @@ def like_for_like(
     runs: Sequence[tuple[Setup, Outcome]],
     alone: Alone,
     time_alone: Callable[[Mapping[Any, Setup]], Mapping[Any, Outcome]],
-) -> list[Alone]:
+) -> Sequence[Baselines]:
     """Per run, its jobs alone with the same queue pairs fast-forwarded as among the others.
 
     Otherwise their slowdown would include the difference between the two modes.
@@ -62,7 +64,7 @@ def like_for_like(
         for setup, outcome in runs
     ]
     again = time_alone({key: lone for wanted in by_run for key, lone in wanted.items()})
-    return [alone | {key: again[key, fluid] for key, fluid in wanted} for wanted in by_run]
+    return [ChainMap({key: again[key, fluid] for key, fluid in own}, alone) for own in by_run]
 
 
 def run_alone(
@@ -86,7 +88,7 @@ def profiles_of(setup: Setup, profiles: Profiles) -> list[Profile]:
     return [profiles[alone_key(setup, job)] for job in setup.measured_jobs]
 
 
-def isolated_times_s(setup: Setup, alone: Alone) -> dict[str, NDArray[np.float64]]:
+def isolated_times_s(setup: Setup, alone: Baselines) -> dict[str, NDArray[np.float64]]:
     """By job, for those that have run alone."""
     return {
         job.name: alone[key].tables["iterations"]["duration_s"].to_numpy()

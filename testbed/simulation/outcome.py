@@ -1,17 +1,14 @@
 """A finished run's state as tables."""
 
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from testbed.fabric_facts import facts_of
 from testbed.model.nic import bytes_in
 from testbed.model.tables import JOB_END, NONE, PS_PER_S, REPEAT, SERVER_LINK, TRANSFER, WAIT
 from testbed.plan.programs import PS_PER_NS
-from testbed.plan.traffic import PS_PER_MS
 from testbed.plan.world import Plan
 from testbed.simulation.contention import Contention
 from testbed.simulation.meters import port_bytes
@@ -70,14 +67,10 @@ def counter_table(plan: Plan) -> pd.DataFrame:
 def _capacity_bytes(plan: Plan) -> NDArray[np.float64]:
     """Per port, what it could have carried in the run, through all its changes of rate."""
     end_ps = max(1, int(plan.world["run"]["now_ps"]))
-    rates_gbps = facts_of(plan.fabric).rates_gbps.copy()
-    capacity = bytes_in(end_ps, rates_gbps)
-    for event in sorted(plan.settings.link_events, key=attrgetter("at_ms")):
-        if event.rate_gbps is not None:
-            ports = plan.fabric.find_ports(event.link)
-            left_ps = max(0, end_ps - event.at_ms * PS_PER_MS)
-            capacity[ports] += bytes_in(left_ps, event.rate_gbps - rates_gbps[ports])
-            rates_gbps[ports] = event.rate_gbps
+    capacity = before_gbps = np.zeros(len(plan.world["ports"]))
+    for from_ps, rates_gbps in plan.rate_changes():
+        capacity = capacity + bytes_in(max(0, end_ps - from_ps), rates_gbps - before_gbps)
+        before_gbps = rates_gbps
     return capacity
 
 

@@ -14,6 +14,7 @@ import pandas as pd
 from testbed.engines.native import NativeLoop
 from testbed.engines.ns3 import Ns3Network, load_ns3
 from testbed.jit.controllers import hook_address
+from testbed.jit.longest_paths import load_walk
 from testbed.model.tables import FLUID, PS_PER_S, SERVER_LINK
 from testbed.plan.fast_forward import fast_forward
 from testbed.plan.traffic import Paths, Slot, flow_traffic, job_traffic
@@ -68,6 +69,7 @@ class Setup:
     def compile(self) -> None:
         """Find a controller's mistakes early, and spare each forked process the work."""
         NativeLoop()
+        load_walk()
         if self.engine == "ns3":
             load_ns3()
         for controller in filter(None, [self.arm.controller, *(j.controller for j in self.jobs)]):

@@ -24,7 +24,7 @@ from testbed.results.tables import Results
 from testbed.results.versions import deciding_versions, versions_on_disk
 from testbed.scenario.arms import controller_names
 from testbed.scenario.loading import Source
-from testbed.scenario.overrides import with_given
+from testbed.scenario.overrides import with_run_options
 from testbed.simulation.batch import Progress, usable_cores
 from testbed.simulation.engine_choice import choose_engine
 from testbed.sweep.grid import Cell, Run, build_grid
@@ -69,8 +69,7 @@ def run_sweep(
     engine = choose_engine(engine)
     code = deciding_versions(versions_on_disk(), engine)
     options = {"engine": engine, "exact": exact, "versions": code}
-    lengths = {"iterations": iterations, "jobs.iterations": iterations, "warmup": warmup}
-    overrides = with_given(overrides, seed=seed, **lengths)
+    overrides = with_run_options(overrides, seed, iterations, warmup)
     cells = build_grid(scenario, vary or {}, controllers, seeds, overrides, **options)
     with ExitStack() as stack:
         chosen = cluster_pool(cluster) if cluster else local_pool(processes or usable_cores())

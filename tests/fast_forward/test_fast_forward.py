@@ -6,6 +6,10 @@ import testbed
 from ccalgos.registry import BUILTIN_NAMES
 from testbed.cli import main
 from testbed.errors import ScenarioError
+from testbed.scenario.arms import load_arm
+from testbed.scenario.jobs import load_jobs, place
+from testbed.scenario.loading import load_scenario
+from testbed.simulation.run import Setup, simulate
 from traces.graph import Node
 
 DUMBBELL = {"kind": "dumbbell", "hosts_per_side": 3}
@@ -200,6 +204,7 @@ def test_a_jobs_baseline_does_not_depend_on_the_other_controllers():
     source = scenario(job(10, 2, copies=2, jitter=0.01))
     alone, among = run(source), run(source, "dcqcn,dcqcn+cassini")
     assert among.runs["skipped_share"].tolist() == [1, 0]
+    assert "dcqcn+cassini for 0%" in " ".join(among.notes)
     assert among.iterations.query("cc == 'dcqcn'").equals(alone.iterations)
 
 
@@ -223,6 +228,29 @@ def test_packets_stay_where_a_skip_is_not_safe(overrides, reason):
     assert default.iterations.equals(run(source, overrides=overrides, exact=True).iterations)
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"link_events": [{"link": "switch0-switch1", "at_ms": 1, "rate_gbps": 2}]},
+        {"jobs.periodic.compute_ms": 0},
+    ],
+)
+def test_a_link_slowed_both_ways_or_a_job_without_compute_stays_fluid(overrides):
+    results = run(scenario(job(), iterations=1), "dcqcn+mlcc", overrides=overrides)
+    assert results.runs["skipped_share"][0] == 1
+
+
+@pytest.mark.parametrize("nic_gbps", [100, 400])
+def test_the_headline_scenario_is_fast_forwarded(nic_gbps):
+    loaded = load_scenario("cluster-288", {"topology.nic_gbps": nic_gbps})
+    fabric = loaded.topology.build()
+    jobs = place(loaded, fabric, load_jobs(loaded, fabric), 1)
+    setup = Setup(loaded, fabric, load_arm("hpcc+mlcc"), 1, "native", False, jobs)
+    outcome = simulate(setup, report=lambda share: False)
+    assert outcome.totals["not_skipped_because"] is None
+    assert all(outcome.fluid_qps.values())
+
+
 def test_a_tapped_link_carries_every_packet_and_others_are_skipped(needs_ns3):
     seen = []
 
@@ -237,12 +265,16 @@ def test_a_tapped_link_carries_every_packet_and_others_are_skipped(needs_ns3):
 
 
 def test_a_late_tap_is_refused_while_fast_forwarding(needs_ns3):
-    def tap_later(network):
-        (device,) = network.devices("switch0>switch1")
-        network.schedule(1e-4, lambda: network.listen(device, "DataTx", lambda packet: None))
+    def tapping_later(link):
+        def prepare(network):
+            (device,) = network.devices(link)
+            network.schedule(1e-4, lambda: network.listen(device, "DataTx", lambda packet: None))
 
+        return run(scenario(job()), engine="ns3", prepare=prepare)
+
+    assert tapping_later("gpu2>switch0").iterations.equals(run(scenario(job())).iterations)
     with pytest.raises(ScenarioError, match="switch0>switch1 while messages were fast-forwarded"):
-        run(scenario(job()), engine="ns3", prepare=tap_later)
+        tapping_later("switch0>switch1")
 
 
 def test_check_prints_the_error_against_an_exact_run(tmp_path):
