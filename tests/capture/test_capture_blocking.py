@@ -5,6 +5,7 @@ import sys
 import pytest
 
 DELAY_S = 0.3
+WAITS = ["ddp", "thread", "functional", "loader", "poll", "timeout", "callback", "futures"]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler counters")
 
@@ -21,12 +22,12 @@ def test_waiting_for_data_is_compute(trace, iteration, number):
     assert iteration(trace, 0, number).compute_s() > 0.8 * DELAY_S
 
 
-@pytest.mark.parametrize("number", [4, 9], ids=["sleep", "add_compute"])
+@pytest.mark.parametrize("number", [4, 13], ids=["sleep", "add_compute"])
 def test_a_stated_delay_counts_once(trace, iteration, number):
     assert DELAY_S <= iteration(trace, 0, number).compute_s() < 1.7 * DELAY_S
 
 
-@pytest.mark.parametrize("number", [5, 6, 7, 8], ids=["ddp", "thread", "functional", "futures"])
+@pytest.mark.parametrize("number", range(5, 13), ids=WAITS)
 def test_waiting_for_a_slower_rank_is_not(trace, iteration, number):
     slow, waiting = (iteration(trace, rank, number).compute_s() for rank in (1, 0))
     assert slow > 0.8 * DELAY_S

@@ -43,7 +43,7 @@ class ProgramClock:
     def lap_ns(self) -> int:
         """The CPU time used since the last lap."""
         before_ns = self._cpu_ns
-        if threading.get_ident() == self._ident:
+        if self.is_own_thread:
             self._cpu_ns = time.thread_time_ns()
         elif self._clock_id and self._thread.is_alive():
             self._cpu_ns = time.clock_gettime_ns(self._clock_id)

@@ -247,6 +247,7 @@ class Hooks:
 
     def _blocking(self, call: Callable[[], Any], entry: Entry) -> Any:
         self.recorder.count_time()
+        self.recorder.timeline.expect_wait(entry, observed=False)  # it may time out
         self._waiting.append(entry)
         span = self.recorder.span(wait=[entry.get("id", -1)], blocks=_blocks_host(entry))
         try:
@@ -259,6 +260,7 @@ class Hooks:
         completed = call()
         timeline, thread = self.recorder.timeline, self.thread
         self.recorder.count_time()
+        timeline.expect_wait(entry, observed=False)  # the job may block between its polls
         polled, span_ns = thread.failed_poll or (None, 0)
         if polled is entry and 0 <= timeline.span_ns - span_ns < LONGEST_SPIN_NS:
             timeline.span_ns = span_ns
@@ -303,6 +305,9 @@ class Hooks:
                 self.recorder.add_compute(slept_ns, "time.sleep")
 
     def _load(self, call: Callable[[], Any], batches: Any) -> Any:
+        # While another thread loads, the program may be waiting for the network.
+        if not self.recorder.timeline.clock.is_own_thread:
+            return call()
         self.recorder.count_time()
         batch = call()
         self.recorder.count_time(loading=True)

@@ -92,6 +92,7 @@ class Timeline:
         chain = self._chains.setdefault(root["id"], [root["id"]])
         self._add(entry, chain[-1:])
         chain.append(entry["id"])
+        self._wait_is_hidden |= self.clock.is_own_thread  # `root` had ended, so it runs inline
         if root["id"] in self._awaited:
             self._awaited.append(entry["id"])
             self._frontier.append(entry["id"])

@@ -3,6 +3,8 @@
 import select
 import threading
 import time
+from contextlib import suppress
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -63,6 +65,32 @@ def main(rank):
         late()
         torch.futures.wait_all([dist.all_reduce(torch.ones(1), async_op=True).get_future()])
 
+    def late_message():
+        late()
+        return dist.all_reduce(torch.ones(1), async_op=True)
+
+    def wait_beside_a_loading_thread():
+        batches = torch.utils.data.DataLoader(range(9), collate_fn=lambda _: time.sleep(0.03))
+        threading.Thread(target=list, args=[batches]).start()
+        late_message().wait()
+
+    def poll():
+        work = late_message()
+        while not work.is_completed():
+            threading.Event().wait(0.02)
+
+    def wait_with_a_timeout():
+        work = late_message()
+        with suppress(RuntimeError):
+            work.wait(timedelta(seconds=0.8 * DELAY_S))
+        work.wait()
+
+    def wait_in_a_callback():
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        future.wait()
+        late()
+        future.then(lambda _: dist.all_reduce(torch.ones(1))).wait()
+
     for scene in (
         slow_read,
         read_beside_a_message,
@@ -72,7 +100,11 @@ def main(rank):
         wait_in_ddp,
         lambda: (late(), in_thread(dist.all_reduce, torch.ones(1))),
         lambda: (late(), functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD).wait()),
-        wait_for_futures,
+        wait_beside_a_loading_thread,
+        poll,
+        wait_with_a_timeout,
+        wait_in_a_callback,
+        wait_for_futures,  # unseen, so blocking does not count in the next iteration either
         lambda: (slow_read(), capture.add_compute(DELAY_S)),
     ):
         with capture.unrecorded():
