@@ -72,6 +72,13 @@ def test_nccl_behind_torchs_back_is_refused(job_command, tmp_path):
     assert not (tmp_path / "t").exists()
 
 
+def test_a_graph_of_several_steps_needs_the_jobs_own_marks(capture_job, iteration):
+    with pytest.raises(TraceError, match="holds several iterations"):
+        capture_job("mock_nccl", "resolved", "two steps", use_profiler=True)
+    trace = capture_job("mock_nccl", "resolved", "two steps", "marked", use_profiler=True)
+    assert iteration(trace, 0, 0).moved() == 2 * [("all_reduce", 4)]
+
+
 class Profile:
     """Made-up events of one iteration, with times in milliseconds."""
 

@@ -52,8 +52,7 @@ class CudaGraphs:
 
     def _replay(self, call: Callable[[], None], graph: Any) -> None:
         recorder, recording = self._recorder, self._recordings.get(graph, Recording())
-        if len(set(recording.optimizers)) < len(recording.optimizers):
-            recorder.refuse("a CUDA graph holds several iterations; record one in each graph")
+        recorder.replays_graph(recording.optimizers)
         kernels = [[dict(entry) for entry in entries] for entries in recording.kernels]
         entries = [entry for entries in kernels for entry in entries]
         for entry in entries:

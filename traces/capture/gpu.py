@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from traces.graph import TraceError
+from traces.graph import POINT_TO_POINT, TraceError
 
 LONGEST_DRAIN_S = 30
 CUPTI_CUDA_EVENT_RECORDS = 36  # CUPTI_ACTIVITY_KIND_CUDA_EVENT
@@ -37,7 +37,7 @@ def route(keys: Any, group: Any, op: str) -> str | None:
         return None
     if "cuda:nccl" not in dist.get_backend_config(group):
         return "staged"
-    return "nccl" if group.size() > 1 or op in ("send", "recv", "all_to_all") else "local"
+    return "nccl" if group.size() > 1 or op in POINT_TO_POINT else "local"
 
 
 def drain() -> None:

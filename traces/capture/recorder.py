@@ -31,6 +31,10 @@ FILE_PATTERN = "rank-*.jsonl"
 WORLD_CHANNEL = "world"
 BUCKET_REBUILD = "DDP bucket rebuild"
 PROFILER_CLOCK = "torch.profiler"
+GRAPH_OF_ITERATIONS = (
+    "a CUDA graph holds several iterations; record one in each graph, or mark them with "
+    "traces.capture.begin_iterations() and end_iteration()"
+)
 
 # A job that never ends an iteration must not fill its memory with nodes.
 MAX_ITERATION_NODES = 250_000
@@ -240,7 +244,7 @@ class Recorder:
     @guarded
     def optimizer_stepped(self, optimizer: int) -> None:
         """An iteration lasts until an optimiser that has stepped in it is due again."""
-        if self._explicit_marks or self._pauses or self._repeating:
+        if not self._steps_end_iterations():
             return
         if optimizer in self._stepped:
             self._stepped.clear()
@@ -276,9 +280,11 @@ class Recorder:
         self._write(graph=self._iteration + (bool(self._stepped) and not self._explicit_marks))
 
     @guarded
-    def refuse(self, reason: str) -> None:
-        self._write(refusal=reason)
-        raise TraceError(reason)
+    def replays_graph(self, optimizers: Sequence[int]) -> None:
+        """A CUDA graph with steps of these optimisers is about to run."""
+        if self._steps_end_iterations() and len(set(optimizers)) < len(optimizers):
+            self._write(refusal=GRAPH_OF_ITERATIONS)
+            raise TraceError(GRAPH_OF_ITERATIONS)
 
     @guarded
     def describe(self, facts: dict[str, Any]) -> None:
@@ -299,6 +305,9 @@ class Recorder:
         self.count_time()
         self.timeline.skip_time()
         self._pauses += change
+
+    def _steps_end_iterations(self) -> bool:
+        return not (self._explicit_marks or self._pauses or self._repeating)
 
     def _restart(self, earlier: str) -> None:
         self._explicit_marks = True

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from traces import capture
 from traces.capture import gpu, profiled
 
 MAIN, NCCL = 7, 20
@@ -177,3 +178,8 @@ whole_step.replay()
 if "direct" in sys.argv:
     kernel("ncclDevKernel_AllGather", MAIN, NCCL_US)
     optimizer.step()
+if "marked" in sys.argv:
+    capture.begin_iterations()
+if "two steps" in sys.argv:
+    graph_of(synchronous, optimizer.step, synchronous, optimizer.step).replay()
+    capture.end_iteration()
