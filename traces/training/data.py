@@ -85,12 +85,14 @@ def _breast_cancer() -> Examples:
 def _torchvision(name: str, folder: Path) -> Examples:
     try:
         from torchvision.datasets import CIFAR10, MNIST
-    except ImportError:
-        raise TraceError(f"data={name} needs torchvision: pip install torchvision") from None
+    except (ImportError, RuntimeError):  # a build for another torch fails with the latter
+        raise TraceError(
+            f"data={name} needs torchvision: pip install torchvision, from the same index as torch"
+        ) from None
     try:
         loaded = (MNIST if name == "mnist" else CIFAR10)(str(folder), train=True, download=True)
     except (OSError, RuntimeError) as error:
-        raise TraceError(f"cannot get {name} ({error}); put a copy in {folder}") from None
+        raise TraceError(f"cannot get {name}; put a copy in {folder}: {error}") from None
     pixels = np.asarray(loaded.data).astype(np.float32) / 255
     images = pixels[:, None] if name == "mnist" else pixels.transpose(0, 3, 1, 2)
     return images, np.asarray(loaded.targets)
