@@ -2,7 +2,7 @@
 
     python benchmarks/fast_forward.py [CASE...] [--keep DIR]
 
-All cases take about 45 minutes of one core, nearly all of it in the exact runs. They set
+All cases take about an hour of one core, nearly all of it in the exact runs. They set
 network.skip_few_flows, without which the small scenarios would stay packets.
 """
 
