@@ -98,26 +98,24 @@ def test_mellanox_batches_match_random_marks_on_average(sender, batch, probabili
     assert batched == approx(singly, rel=0.1)
 
 
-def test_hpcc_batches_track_single_acks(sender):
-    rates = []
+def hpcc_singly_and_batched(sender, utilisation, load, acks):
     for batch in (1, 100):
-        s = sender("hpcc").set(hops=1, utilisation=0.96)
-        for _ in range(4000 // batch):
-            s.feed_link(batch * ACK_US, 0.96, acked_bytes=1000 * batch, in_flight=99_000)
-        rates.append(s.state.reference_gbps)
-    assert rates[0] < 70
-    assert rates[1] == approx(rates[0], rel=0.01)
+        s = sender("hpcc").set(hops=1, utilisation=utilisation)
+        for _ in range(acks // batch):
+            s.feed_link(batch * ACK_US, load, acked_bytes=1000 * batch, in_flight=99_000)
+        yield s.state
+
+
+def test_hpcc_batches_track_single_acks(sender):
+    singly, batched = hpcc_singly_and_batched(sender, utilisation=0.96, load=0.96, acks=4000)
+    assert singly.reference_gbps < 70
+    assert batched.reference_gbps == approx(singly.reference_gbps, rel=0.01)
 
 
 def test_an_hpcc_batch_moves_the_utilisation_as_far_as_its_acks_do(sender):
-    reached = []
-    for batch in (1, 100):
-        s = sender("hpcc").set(hops=1, utilisation=0.2)
-        for _ in range(100 // batch):
-            s.feed_link(batch * ACK_US, 1.0, acked_bytes=1000 * batch, in_flight=99_000)
-        reached.append(s.state.utilisation)
-    assert reached[0] < 0.8
-    assert reached[1] == approx(reached[0])
+    singly, batched = hpcc_singly_and_batched(sender, utilisation=0.2, load=1.0, acks=100)
+    assert singly.utilisation < 0.8
+    assert batched.utilisation == approx(singly.utilisation)
 
 
 def share_a_link(sender, rounds_per_call, duration_us):

@@ -1,6 +1,5 @@
 """A result folder gets published, so it must not name the folders that its inputs came from."""
 
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +10,6 @@ import testbed
 from testbed.cli import main
 from testbed.results.inputs import Input
 from testbed.results.naming import renamed_text, short_names
-from traces.bundled import trace_path
 
 PRIVATE = "home-of-someone"
 CONTROLLER = "def on_feedback(flow, state, params, feedback):\n    flow.rate_gbps = {}\n"
@@ -33,13 +31,8 @@ FILES = {
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
-    folder = tmp_path / PRIVATE
-    (folder / "old").mkdir(parents=True)
-    for name, text in FILES.items():
-        (folder / name).write_text(text)
-    shutil.copy(trace_path("ddp"), folder / "job.trace")
-    monkeypatch.syspath_prepend(folder)
+def home(input_folder, monkeypatch):
+    folder = input_folder(PRIVATE, FILES, "job.trace")
     monkeypatch.chdir(folder)
     return folder
 

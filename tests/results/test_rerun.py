@@ -36,13 +36,8 @@ FILES = {
 
 
 @pytest.fixture
-def originals(tmp_path, monkeypatch):
-    folder = tmp_path / "originals"
-    folder.mkdir()
-    for name, text in FILES.items():
-        (folder / name).write_text(text)
-    shutil.copy(trace_path("ddp"), folder / "mine.trace")
-    monkeypatch.syspath_prepend(folder)
+def originals(input_folder, tmp_path, monkeypatch):
+    folder = input_folder("originals", FILES, "mine.trace")
     monkeypatch.chdir(tmp_path)
     yield folder
     sys.modules.pop("rerun_helper", None)

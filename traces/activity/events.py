@@ -88,7 +88,7 @@ def read_events(events: Iterable[Mapping[str, Any]], labels: Container[str] | No
 
 
 @lru_cache(maxsize=4096)
-def _communicates(kernel: str, direct: bool) -> bool:
+def communicates(kernel: str, direct: bool) -> bool:
     return bool(NCCL_KERNEL.match(kernel) or (direct and DIRECT_KERNEL.search(kernel)))
 
 
@@ -101,7 +101,7 @@ def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str] | N
     if category in DEVICE_CATEGORIES:
         stream = args.get("stream", thread)
         span = Span(sys.intern(name), start_ns, end_ns, stream, args.get("correlation"))
-        span.communicates = _communicates(name, labels is None)
+        span.communicates = communicates(name, labels is None)
         if "Collective name" in args or "labels" in args:
             span.args = args
         profile.device.append(span)

@@ -14,12 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-from traces.activity.events import (
-    DEVICE_CATEGORIES,
-    DIRECT_KERNEL,
-    NCCL_KERNEL,
-    RUNTIME_CATEGORIES,
-)
+from traces.activity.events import DEVICE_CATEGORIES, RUNTIME_CATEGORIES, communicates
 from traces.capture.timeline import Entry
 from traces.graph import TraceError
 
@@ -72,7 +67,6 @@ class LabelledProfile:
 
     def _sort(self, events: Iterable[Event], facts: Sequence[Facts]) -> None:
         kernels: dict[int, list[Event]] = defaultdict(list)  # the communicating ones, by launch
-        communicates: dict[str, bool] = {}
         launches = []
         for event in events:
             category, name = event.get("cat", "").lower(), event.get("name", "")
@@ -81,9 +75,7 @@ class LabelledProfile:
             elif category in DEVICE_CATEGORIES:
                 self.events.append(event)
                 launched = kernels[event["args"]["correlation"]]
-                if name not in communicates:
-                    communicates[name] = bool(NCCL_KERNEL.match(name) or DIRECT_KERNEL.search(name))
-                if communicates[name]:
+                if communicates(name, direct=True):
                     event["args"]["labels"] = []
                     launched.append(event)
             elif category in RUNTIME_CATEGORIES:
