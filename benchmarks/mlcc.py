@@ -20,6 +20,7 @@ from testbed.scenario.arms import Arm, load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.schema import Scenario
+from testbed.simulation.modes import asked_mode
 from testbed.simulation.run import Outcome, Setup, simulate
 
 Row = dict[str, Any]
@@ -75,7 +76,16 @@ def run_once(
     fabric = scenario.topology.build()
     jobs = place(scenario, fabric, load_jobs(scenario, fabric), seed)
     return simulate(
-        Setup(scenario, fabric, arm, seed, "native", exact, jobs, isolated_s=isolated_s)
+        Setup(
+            scenario,
+            fabric,
+            arm,
+            seed,
+            "native",
+            asked_mode(exact, not exact),
+            jobs,
+            isolated_s=isolated_s,
+        )
     )
 
 

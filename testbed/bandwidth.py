@@ -1,6 +1,7 @@
 """One collective alone on the fabric, over a range of sizes, measured as nccl-tests does."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.overrides import with_given
 from testbed.simulation.batch import Progress, simulate_all
 from testbed.simulation.engine_choice import choose_engine
+from testbed.simulation.modes import asked_mode, audit_for
+from testbed.simulation.readiness import settled_mode
 from testbed.simulation.run import Setup
 
 # Bus bandwidth over algorithm bandwidth, for n ranks.
@@ -41,6 +44,7 @@ def collective(
     overrides: Mapping[str, Any] | None = None,
     engine: str | None = None,
     exact: bool = False,
+    fast_forward: bool = False,
     processes: int | None = None,
     progress: Progress = lambda stage, share: None,
 ) -> pd.DataFrame:
@@ -72,7 +76,9 @@ def collective(
         changes = {"jobs.periodic.size_mb": input_bytes / 1e6, "iterations": warmup + iterations}
         sized = load_scenario(base, changes)
         jobs = place(sized, fabric, load_jobs(sized, fabric), sized.seed)
-        setups.append(Setup(sized, fabric, arm, sized.seed, engine, exact, jobs))
+        setup = Setup(sized, fabric, arm, sized.seed, engine, asked_mode(exact, fast_forward), jobs)
+        mode = settled_mode(setup)
+        setups.append(replace(setup, mode=mode, audit=audit_for(mode)))
     outcomes = simulate_all(setups, processes, partial(progress, op))
 
     rows = []

@@ -11,7 +11,6 @@ import pandas as pd
 from testbed.analysis.notes import explain
 from testbed.cassini.profiles import score_table
 from testbed.cassini.shifts import choose_slots
-from testbed.check import check_table
 from testbed.errors import ScenarioError
 from testbed.results.assembly import assemble
 from testbed.results.inputs import InputReader
@@ -36,7 +35,9 @@ from testbed.simulation.alone import (
 )
 from testbed.simulation.batch import Progress, simulate_all
 from testbed.simulation.engine_choice import choose_engine
+from testbed.simulation.modes import asked_mode, audit_for
 from testbed.simulation.pcap import tapped_ports
+from testbed.simulation.readiness import check_runnable, settled_mode
 from testbed.simulation.run import Prepare, Setup
 
 DEFAULT_CONTROLLERS = ("dcqcn", "dcqcn+mlcc", "timely", "timely+mlcc", "hpcc", "hpcc+mlcc")
@@ -60,6 +61,7 @@ def compare(
     overrides: Mapping[str, Any] | None = None,
     engine: str | None = None,
     exact: bool = False,
+    fast_forward: bool = False,
     check: bool = False,
     processes: int | None = None,
     prepare: Prepare | None = None,
@@ -72,11 +74,12 @@ def compare(
     `overrides` maps dotted scenario keys to values, as `--set` does. `prepare(network)` gets each
     run's ns-3 network before it starts. After Ctrl-C, the results hold the finished iterations.
     An empty `isolated` is filled with the runs of the jobs alone; a filled one stands for them.
-    `check` adds the table "check": the first seed's start again, packet by packet.
+    `check` adds the table "check": a longer audit of the first seed, job by job.
     """
     loaded = load_scenario(scenario, with_run_options(overrides, seed, iterations, warmup))
     if not 1 <= seeds <= MAX_SEEDS:
         raise ScenarioError(f"--seeds must be from 1 to {MAX_SEEDS}")
+    asked = asked_mode(exact, fast_forward)
     names = controller_names(cc)
     reader = InputReader([loaded], names)
     arms = [load_arm(name) for name in names]
@@ -92,10 +95,13 @@ def compare(
     placed = {s: place(loaded, fabric, jobs, s) for s in range(loaded.seed, loaded.seed + seeds)}
     inputs = reader.finish()
     setups = [
-        Setup(loaded, fabric, arm, s, engine, exact, placed[s], sampled=s == loaded.seed)
+        Setup(loaded, fabric, arm, s, engine, asked, placed[s], sampled=s == loaded.seed)
         for arm in arms
         for s in placed
     ]
+    check_runnable(setups)
+    mode = settled_mode(setups[0])
+    setups = [replace(s, mode=mode, audit=audit_for(mode, check and s.sampled)) for s in setups]
     time_alone = partial(run_alone, processes=processes, on_progress=partial(progress, "alone"))
     alone = {} if isolated is None else isolated
     contended = [setup for setup in setups if prepare or not is_own_baseline(setup)]
@@ -124,11 +130,8 @@ def compare(
     except KeyboardInterrupt:  # the runs together are too dear to lose
         interrupted = True
     results = assemble(setups, ran, baselines, profiles, inputs)
-    results.summary["interrupted"] = interrupted
+    results.summary.update(exact=exact, fast_forward=fast_forward, interrupted=interrupted)
     results.summary["notes"] = list(explain(results, any(a.controller.mlcc_variant for a in arms)))
-    if check and not interrupted:
-        first_seed = [(setup, outcome) for setup, outcome in ran if setup.sampled]
-        results.tables["check"] = check_table(first_seed, processes, partial(progress, "Checking"))
     return results
 
 
@@ -144,17 +147,19 @@ def compatibility(
     """CASSINI's score for each link that jobs share: 1 if they can take turns perfectly.
 
     Only the jobs alone are simulated. Given results, it scores the scenario that they came from,
-    packet by packet if they were exact.
+    in their mode.
     """
     source = scenario.settings if isinstance(scenario, Results) else scenario
-    exact = exact or (isinstance(scenario, Results) and scenario.summary["exact"])
+    asked = scenario.summary if isinstance(scenario, Results) and not exact else {"exact": exact}
+    mode = asked_mode(asked["exact"], asked.get("fast_forward", False))
     if isinstance(source, Settings) and not isinstance(source, Scenario):
         raise ScenarioError("the compatibility score applies to jobs, not to plain flows")
     loaded = load_scenario(source, with_given(overrides, seed=seed))
     arm, fabric = load_arm(cc or loaded.controller), loaded.topology.build()
     jobs = place(loaded, fabric, load_jobs(loaded, fabric), loaded.seed)
     check_parameters(loaded, [arm.controller, *(job.controller for job in jobs if job.controller)])
-    setup = Setup(loaded, fabric, arm, loaded.seed, "native", exact, jobs)
+    setup = Setup(loaded, fabric, arm, loaded.seed, "native", mode, jobs)
+    setup = replace(setup, mode=settled_mode(setup))
     profiles = profile_alone([setup], processes, lambda share: None)
     return score_table(profiles_of(setup, profiles), fabric)
 

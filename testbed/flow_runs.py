@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -20,6 +20,8 @@ from testbed.scenario.overrides import with_given, with_overrides
 from testbed.scenario.schema import Settings
 from testbed.simulation.batch import Progress, simulate_all
 from testbed.simulation.engine_choice import choose_engine
+from testbed.simulation.modes import asked_mode, audit_for
+from testbed.simulation.readiness import settled_mode
 from testbed.simulation.run import Prepare, Setup
 from topologies.fabric import Fabric
 from topologies.files import read_topology
@@ -79,6 +81,7 @@ def flows(
     overrides: Mapping[str, Any] | None = None,
     engine: str | None = None,
     exact: bool = False,
+    fast_forward: bool = False,
     prepare: Prepare | None = None,
     pcap_folder: Path | None = None,
     progress: Progress = lambda stage, share: None,
@@ -112,7 +115,7 @@ def flows(
         arm,
         settings.seed,
         engine,
-        exact,
+        asked_mode(exact, fast_forward),
         flows=rows,
         paths=read_paths(Path(paths), fabric, rows) if paths else preset.route(fabric, rows),
         sampled=settings.record.controllers,
@@ -120,6 +123,8 @@ def flows(
         pcap_folder=pcap_folder,
     )
     inputs = reader.finish()
+    mode = settled_mode(setup)
+    setup = replace(setup, mode=mode, audit=audit_for(mode))
     (outcome,) = simulate_all([setup], 1, partial(progress, "flows"))
     if outcome is None:
         raise KeyboardInterrupt
@@ -131,6 +136,7 @@ def flows(
         "seeds": [settings.seed],
         "engine": engine,
         "exact": exact,
+        "fast_forward": fast_forward,
         "profile": profile,
         "files": files,
         "prepared": bool(prepare),

@@ -115,6 +115,7 @@ def _run(earlier: Results, copies: Copies, engine: str | None, options: dict[str
     summary, table = earlier.summary, renamed_files(earlier.settings, copies.path)
     names = [renamed_controller(name, copies.path) for name in summary["controllers"]]
     options = {**options, "engine": engine, "exact": summary["exact"]}
+    options["fast_forward"] = summary.get("fast_forward", False)
     if "jobs" in table:
         return compare(
             table, names, seeds=len(summary["seeds"]), check="check" in earlier.tables, **options

@@ -116,6 +116,13 @@ class Router:
             longest = total_us[used].max(initial=longest)
         return float(longest)
 
+    def most_switches(self) -> int:
+        """No shortest path between two endpoints crosses more."""
+        homes = set(self._homes.values()) - {frozenset()}
+        first_switches = sorted(frozenset().union(*homes))
+        hops = np.array([self._hops_to(home)[first_switches] for home in homes])
+        return 1 + int(hops[np.isfinite(hops)].max(initial=0))
+
     def _slowest_to(self, dst: int, port_us: NDArray[np.float64]) -> NDArray[np.float64]:
         """Per switch, the largest sum of `port_us` along a shortest path to the endpoint."""
         total_us = np.zeros(self.fabric.node_count)

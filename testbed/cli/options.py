@@ -30,6 +30,9 @@ engine_options = together(
         help="The event loop; both give the same results.  [default: ns3, where installed]",
     ),
     click.option("--exact", is_flag=True, help="Simulate every packet; never fast-forward."),
+    click.option(
+        "--fast-forward", is_flag=True, help="Fluid wherever it can run, with no audit by packets."
+    ),
     click.option("--seed", type=int, help="Of placement, paths and jitter.  [default: 1]"),
     set_option("Change a scenario key or a parameter, such as topology.oversubscription=2."),
 )
@@ -52,7 +55,7 @@ folder_options = together(
 
 output_options = together(
     click.option(
-        "--check", is_flag=True, help="Rerun the start exactly, and print fast-forward's error."
+        "--check", is_flag=True, help="Audit fast-forward for longer, and print each job's error."
     ),
     click.option(
         "--report/--no-report", default=True, help="Write the page and figures, or only the CSVs."

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from ccalgos.interface import BYTES_PER_US_PER_GBPS, MAX_HOPS
 from ccalgos.records import dtype_of
+from ccalgos.registry import Controller
 from testbed.errors import ScenarioError
 from testbed.fabric_facts import facts_of
 from testbed.jit.bundles import Storage
@@ -96,20 +97,21 @@ def write_queue_pairs(
         rates_gbps, which = np.unique(qps["flow"]["line_rate_gbps"][own], return_inverse=True)
         qps["control"][own] = len(controls) + which
         controls += [_control(tenant, rate, nic_gbps, settings, memory) for rate in rates_gbps]
-        if tenant.controller.signals.telemetry:
-            _check_telemetry(tenant, routes, settings)
+        check_routing(tenant.controller, settings, routes.longest_switches)
     world["controls"] = np.array(controls, dtype_of(Control))
     _write_phases(world, traffic)
     return memory
 
 
-def _check_telemetry(tenant: Tenant, routes: Routes, settings: Settings) -> None:
-    name = tenant.controller.base_name
+def check_routing(controller: Controller, settings: Settings, longest_switches: int = 0) -> None:
+    name = controller.base_name
+    if not controller.signals.telemetry:
+        return
     if settings.network.routing != "ecmp":
         raise ScenarioError(
             f"{name} compares INT from one packet to the next, so it needs network.routing=ecmp"
         )
-    if routes.longest_switches > MAX_HOPS:
+    if longest_switches > MAX_HOPS:
         raise ScenarioError(f"{name} needs paths of at most {MAX_HOPS} switches, for its INT")
 
 

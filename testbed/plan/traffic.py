@@ -51,6 +51,7 @@ class Tenant:
     stragglers: tuple[Straggler, ...] = ()
     start_ps: int = 0
     compute_s: float = 0.0  # an iteration's length if communication took no time
+    leaves: bool = False  # it stops after its measured iterations
 
 
 @dataclass
@@ -101,6 +102,7 @@ def job_traffic(
             job.spec.stragglers,
             start_ps=round(job.start_ms * PS_PER_MS),
             compute_s=float(np.mean(compute_ns)) / 1e9,
+            leaves=job.spec.leaves,
         )
         traffic.tenants.append(tenant)
     return traffic
@@ -147,7 +149,8 @@ def flow_traffic(
     graph.add_edges(transfers, graph.add_tasks(task_rows([JOB_END], logged=True)))
     row = {"ranks": 1, "cycle": 1, "measured": 1}
     mlcc = arm.controller.mlcc_params(settings.mlcc)
-    traffic.tenants.append(Tenant("flows", 0, arm.controller, mlcc, row, start_ps=min(starts_ps)))
+    tenant = Tenant("flows", 0, arm.controller, mlcc, row, start_ps=min(starts_ps), leaves=True)
+    traffic.tenants.append(tenant)
     return traffic
 
 

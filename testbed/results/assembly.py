@@ -41,7 +41,6 @@ def assemble(
         "controllers": list(dict.fromkeys(setup.arm.name for setup in setups)),
         "seeds": list(placed),
         "engine": setups[0].engine,
-        "exact": setups[0].exact,
         "prepared": bool(setups[0].prepare),
         "jobs": [_describe(job, placed) for job in setups[0].measured_jobs],
         "versions": versions(),

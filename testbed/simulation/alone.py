@@ -41,7 +41,7 @@ def lone_setups(setups: Iterable[Setup]) -> dict[AloneKey, Setup]:
             base = Arm("", job.controller or setup.arm.controller).base
             lone = [replace(job, controller=None)]
             wanted[alone_key(setup, job)] = Setup(
-                settings, setup.fabric, base, setup.seed, "native", setup.exact, lone
+                settings, setup.fabric, base, setup.seed, "native", setup.mode, lone
             )
     return wanted
 

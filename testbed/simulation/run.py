@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ccalgos.registry import Controller
 from testbed.engines.native import NativeLoop
 from testbed.engines.ns3 import Ns3Network, load_ns3
 from testbed.jit.controllers import hook_address
@@ -27,6 +28,7 @@ from testbed.simulation.annealing import anneal
 from testbed.simulation.contention import Contention
 from testbed.simulation.demand import DemandProbe
 from testbed.simulation.driver import Driver, Loop
+from testbed.simulation.modes import Audit, Mode
 from testbed.simulation.pcap import Recorder
 from testbed.simulation.progress import ProgressMeter
 from testbed.simulation.sampling import Sampler
@@ -48,7 +50,7 @@ class Setup:
     arm: Arm
     seed: int
     engine: str
-    exact: bool
+    mode: Mode
     jobs: Sequence[Workload] = ()
     flows: Sequence[FlowRow] = ()
     paths: Sequence[Paths] = ()
@@ -59,6 +61,7 @@ class Setup:
     pcap_folder: Path | None = None
     probes_demand: bool = False
     fluid_qps: frozenset[int] | None = None  # the only queue pairs that may be fast-forwarded
+    audit: Audit = Audit.NONE
     hop_limit: float = math.inf  # stop beyond this many packet-hops, once an iteration has ended
 
     @property
@@ -66,13 +69,19 @@ class Setup:
         """Without background traffic."""
         return [job for job in self.jobs if job.iterations]
 
+    @property
+    def controllers(self) -> list[Controller]:
+        """Those that its jobs or flows use, each once."""
+        used = [job.controller or self.arm.controller for job in self.jobs] or [self.arm.controller]
+        return list({controller.name: controller for controller in used}.values())
+
     def compile(self) -> None:
         """Find a controller's mistakes early, and spare each forked process the work."""
         NativeLoop()
         load_walk()
         if self.engine == "ns3":
             load_ns3()
-        for controller in filter(None, [self.arm.controller, *(j.controller for j in self.jobs)]):
+        for controller in self.controllers:
             for name in controller.hooks:
                 hook_address(controller, name)
 
@@ -85,7 +94,7 @@ class Outcome:
     fluid_qps: Mapping[str, frozenset[int]]  # by job, numbered as when it runs alone
 
 
-def _plan(setup: Setup, fabric: Fabric) -> Plan:
+def plan_run(setup: Setup, fabric: Fabric) -> Plan:
     if setup.flows:
         traffic = flow_traffic(setup.flows, setup.paths, setup.settings, setup.arm)
     else:
@@ -108,8 +117,10 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
             fabric, tapped = network.as_prepared()
         else:
             loop, fabric, tapped = NativeLoop(), setup.fabric, frozenset()
-        plan = _plan(setup, fabric)
-        held_back = None if setup.exact else fast_forward(plan, tapped, setup.fluid_qps)
+        plan = plan_run(setup, fabric)
+        held_back = None
+        if setup.mode is not Mode.EXACT:
+            held_back = fast_forward(plan, tapped, setup.fluid_qps)
         driver = Driver(plan, loop, len(setup.flows) or MAX_MESSAGE_ROWS)
         contention = Contention(driver)
         progress = ProgressMeter(driver, setup.hop_limit, setup.flows)

@@ -19,6 +19,7 @@ from testbed.results.inputs import renamed_controller, renamed_files
 from testbed.results.tables import Results
 from testbed.results.versions import deciding_versions, differences, versions
 from testbed.simulation.alone import AloneKey
+from testbed.simulation.modes import Mode
 from testbed.simulation.run import Outcome
 from testbed.sweep.grid import Run
 
@@ -51,7 +52,8 @@ def answer(request: Request) -> Results | Isolated:
             (renamed_controller(name, copies.path), seed, job): outcome
             for (name, seed, job), outcome in (request.isolated or {}).items()
         }
-        run_it = partial(compare, table, [table["controller"]], exact=run.exact, isolated=isolated)
+        flags = {"exact": run.mode is Mode.EXACT, "fast_forward": run.mode is Mode.FAST_FORWARD}
+        run_it = partial(compare, table, [table["controller"]], isolated=isolated, **flags)
         try:
             if not request.only_isolated:
                 return copies.relabelled(run_it(engine=run.engine, processes=1), run.scenario)

@@ -24,6 +24,7 @@ from testbed.scenario.arms import Arm, check_parameters, load_arm, parameter_ove
 from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.overrides import parse_value
 from testbed.scenario.schema import Scenario
+from testbed.simulation.modes import Mode
 
 MAX_RUNS = 50_000
 
@@ -36,7 +37,7 @@ class Run:
     inputs: tuple[Input, ...]
     base_controller: str
     engine: str
-    exact: bool
+    mode: Mode
     versions: Mapping[str, str]
 
     @cached_property
@@ -53,7 +54,7 @@ class Run:
         """Files count by name and content, so that moving them changes nothing."""
         files = {each.source: [each.copy.split("/")[-1], each.sha256] for each in self.inputs}
         table = renamed_files(scenario, lambda name: ":".join(files[name]))
-        facts = [table, label, sorted(files.values()), self.engine, self.exact, self.versions]
+        facts = [table, label, sorted(files.values()), self.engine, self.mode.value, self.versions]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:20]
 
 

@@ -27,6 +27,7 @@ from testbed.scenario.loading import Source
 from testbed.scenario.overrides import with_run_options
 from testbed.simulation.batch import Progress, usable_cores
 from testbed.simulation.engine_choice import choose_engine
+from testbed.simulation.modes import asked_mode
 from testbed.sweep.grid import Cell, Run, build_grid
 from testbed.sweep.pools import Pool, cluster_pool, local_pool, run_all
 
@@ -52,6 +53,7 @@ def run_sweep(
     out: str | PathLike[str] | None = None,
     engine: str | None = None,
     exact: bool = False,
+    fast_forward: bool = False,
     processes: int | None = None,
     cluster: str | None = None,
     progress: Progress = lambda stage, share: None,
@@ -68,7 +70,7 @@ def run_sweep(
     controllers = controller_names(cc or ())
     engine = choose_engine(engine)
     code = deciding_versions(versions_on_disk(), engine)
-    options = {"engine": engine, "exact": exact, "versions": code}
+    options = {"engine": engine, "mode": asked_mode(exact, fast_forward), "versions": code}
     overrides = with_run_options(overrides, seed, iterations, warmup)
     cells = build_grid(scenario, vary or {}, controllers, seeds, overrides, **options)
     with ExitStack() as stack:

@@ -9,6 +9,7 @@ from testbed.errors import ScenarioError
 from testbed.scenario.arms import load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
+from testbed.simulation.modes import Mode
 from testbed.simulation.run import Setup, simulate
 from traces.graph import Node
 
@@ -245,7 +246,7 @@ def test_the_headline_scenario_is_fast_forwarded(nic_gbps):
     loaded = load_scenario("cluster-288", {"topology.nic_gbps": nic_gbps})
     fabric = loaded.topology.build()
     jobs = place(loaded, fabric, load_jobs(loaded, fabric), 1)
-    setup = Setup(loaded, fabric, load_arm("hpcc+mlcc"), 1, "native", False, jobs)
+    setup = Setup(loaded, fabric, load_arm("hpcc+mlcc"), 1, "native", Mode.DEFAULT, jobs)
     outcome = simulate(setup, report=lambda share: False)
     assert outcome.totals["not_skipped_because"] is None
     assert all(outcome.fluid_qps.values())

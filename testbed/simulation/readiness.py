@@ -1,0 +1,47 @@
+"""What is settled before anything is simulated: that every run can start, and its mode."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ccalgos.interface import MAX_HOPS
+from testbed.fabric_facts import facts_of
+from testbed.plan.queue_pairs import check_routing
+from testbed.plan.workload import expected_packet_hops
+from testbed.scenario.arms import parameter_overrides
+from testbed.simulation.modes import Mode
+from testbed.simulation.run import Setup, plan_run
+
+CHEAP_PACKET_HOPS = 30_000_000  # a few seconds of one core
+
+
+def check_runnable(setups: Sequence[Setup]) -> None:
+    """Raise what would otherwise stop one of these runs only after others had been simulated."""
+    planned_seeds = set()
+    for setup in setups:
+        fabric, settings = setup.fabric, setup.settings
+        nic_rates_gbps = facts_of(fabric).rates_gbps[fabric.is_endpoint[fabric.port_node]]
+        for controller in setup.controllers:
+            check_routing(controller, settings)
+            for rate_gbps in np.unique(nic_rates_gbps).tolist():
+                controller.params(rate_gbps, parameter_overrides(settings, controller))
+        # Only the routes tell whether a path has too many switches for INT.
+        has_telemetry = any(each.signals.telemetry for each in setup.controllers)
+        if has_telemetry and setup.seed not in planned_seeds and _may_have_long_paths(setup):
+            planned_seeds.add(setup.seed)
+            plan_run(setup, fabric)
+    for setup in setups:
+        setup.compile()
+
+
+def _may_have_long_paths(setup: Setup) -> bool:
+    fails = any(event.rate_gbps is None for event in setup.settings.link_events)
+    return fails or facts_of(setup.fabric).router.most_switches() > MAX_HOPS
+
+
+def settled_mode(setup: Setup) -> Mode:
+    """The default uses packets wherever they are cheap. One run decides for a whole comparison."""
+    is_open = setup.mode is Mode.DEFAULT
+    if is_open and expected_packet_hops(plan_run(setup, setup.fabric)) <= CHEAP_PACKET_HOPS:
+        return Mode.EXACT
+    return setup.mode
