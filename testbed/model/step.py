@@ -3,7 +3,8 @@
 from testbed.jit.compiler import compiled, inlined
 from testbed.model import events
 from testbed.model.executor import on_task_timer, run_poked_tasks
-from testbed.model.fluid.streams import on_tick
+from testbed.model.fluid.delivery import deliver
+from testbed.model.fluid.tick import on_tick
 from testbed.model.link import transmit, wake_port
 from testbed.model.loss import drop
 from testbed.model.nic import send_next_data
@@ -13,7 +14,7 @@ from testbed.model.receiver import receive_data, send_cnp
 from testbed.model.sender import on_retransmit_timer, receive_feedback
 from testbed.model.server_link import copy_next_slice
 from testbed.model.switch import forward, send_queued_data
-from testbed.model.tables import DATA, NEVER, NONE, PAUSE, RESUME, SERVER_LINK, World
+from testbed.model.tables import DATA, FLUID, NEVER, NONE, PAUSE, RESUME, SERVER_LINK, World
 from testbed.model.transfers import pass_on
 
 
@@ -79,6 +80,9 @@ def _on_port_wake(w: World, port_id: int) -> None:
 @compiled
 def _on_qp_timer(w: World, qp_id: int) -> None:
     qp = w.qps[qp_id]
+    if qp.transport == FLUID:
+        deliver(w, qp.stream)
+        return
     if qp.cnp_due_ps == w.run.now_ps:
         send_cnp(w, qp_id)
     if qp.timer_ps != w.run.now_ps:

@@ -6,7 +6,16 @@ from ccalgos.interface import Feedback, Flow
 from ccalgos.mlcc import MlccParams, Tracker
 from ccalgos.records import Int8, Int16, Int32
 from testbed.jit.bundles import Bundle, Table
-from testbed.model.fluid.tables import Cohort, Fluid, Leg, LiveLeg, Pool, Stream
+from testbed.model.fluid.tables import (
+    Departure,
+    Fluid,
+    FluidPort,
+    LiveHop,
+    QueueSlice,
+    SliceShare,
+    Stream,
+    StreamHop,
+)
 
 NONE = -1
 NEVER = 1 << 62
@@ -348,12 +357,13 @@ class World(Bundle):
 
     fluid: Fluid
     streams: Table[Stream]
-    legs: Table[Leg]
-    pools: Table[Pool]  # by port
-    cohorts: Table[Cohort]  # COHORTS for each pool
-    leg_cohorts: Table[float]  # and the bytes that each leg has in them
+    departures: Table[Departure]  # `Fluid.departures_kept` for each stream
+    stream_hops: Table[StreamHop]
+    fluid_ports: Table[FluidPort]  # by port
+    queue_slices: Table[QueueSlice]  # QUEUE_SLICES for each port
+    slice_shares: Table[SliceShare]  # and for each stream's hop
     port_order: Table[int]  # every port after those that feed it
-    leg_order: Table[int]  # by port
+    hop_order: Table[int]  # by port
     live_streams: Table[int]
-    live_legs: Table[LiveLeg]
+    live_hops: Table[LiveHop]
     live_ports: Table[int]  # a bit for each place in `port_order`

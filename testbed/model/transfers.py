@@ -2,7 +2,7 @@
 
 from testbed.jit.compiler import compiled
 from testbed.model.control import start_controller
-from testbed.model.fluid.roster import wake_stream
+from testbed.model.fluid.activity import wake_stream
 from testbed.model.nic import offer
 from testbed.model.server_link import copy_next_slice
 from testbed.model.tables import FLUID, NEVER, NONE, SERVER_LINK, QueuePair, Transfer, World

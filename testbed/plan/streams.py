@@ -1,25 +1,40 @@
 """The tables of the queue pairs that are fast-forwarded."""
 
 import graphlib
+import math
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.model.fluid.tables import COHORTS
-from testbed.model.nic import bytes_in
+from testbed.model.fluid.tables import QUEUE_SLICES
+from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS, bytes_in
 from testbed.model.tables import FLUID, NONE, PS_PER_US
 from testbed.plan.ports import set_rate
 from testbed.plan.world import Plan
 
-QUIET_TICKS = 16  # a steady stream that meets no queue reports this seldom
+QUIET_ROUND_TRIPS = 16  # a controller at rest on a calm path is called this seldom
+PACKET_EFFECTS = {
+    "rtt_noise": 1.0,
+    "queue_packets": 0.6,
+    "queue_noise": 8.0,
+    "busiest_hop_spread": 1.25,
+    "x0": 0.7,
+    "x1": 0,
+    "x2": 0,
+    "x3": 0,
+}
 
 
-def phase_gap_ticks(controls: NDArray[Any], tick_ps: int) -> NDArray[np.float64]:
+def longest_rtt_ps(plan: Plan) -> int:
+    return max(1, round(plan.world["qps"]["flow"]["max_base_rtt_us"][0] * PS_PER_US))
+
+
+def phase_gap_ps(controls: NDArray[Any]) -> NDArray[np.float64]:
     """The silence that MLCC would take for the end of a phase."""
     infers_phases = controls["uses_mlcc"] & ~controls["mlcc"]["oracle"]
-    return np.where(infers_phases, controls["mlcc"]["phase_gap_us"] * PS_PER_US / tick_ps, np.inf)
+    return np.where(infers_phases, controls["mlcc"]["phase_gap_us"] * PS_PER_US, np.inf)
 
 
 def write_streams(
@@ -30,57 +45,98 @@ def write_streams(
     paths = [plan.routes.paths[qp][0] for qp in chosen]
     if not paths:
         return
-    order = graphlib.TopologicalSorter[int]()
-    for earlier, later in (pair for path in paths for pair in pairwise([NONE, *path])):
-        order.add(later, earlier)
-    world["port_order"] = np.array(list(order.static_order())[1:])
-    world["fluid"]["tick_ps"], world["fluid"]["ticks_per_ps"] = tick_ps, 1 / tick_ps
+    _write_port_order(plan, paths)
+    fluid = world["fluid"]
+    fluid["tick_ps"], fluid["ticks_per_ps"] = tick_ps, 1 / tick_ps
+    fluid["ticks_per_rtt"] = longest_rtt_ps(plan) / tick_ps
+    for name, size in PACKET_EFFECTS.items():
+        fluid["effects"][name] = size
     qps["transport"][chosen], qps["stream"][chosen] = FLUID, np.arange(len(chosen))
 
     own, lengths = qps[chosen], np.array(list(map(len, paths)))
     controls = world["controls"][own["control"]]
     streams = world.allocate("streams", len(chosen))
     streams["qp"], streams["control"] = chosen, own["control"]
-    streams["legs"], streams["first_leg"] = lengths, lengths.cumsum() - lengths
+    streams["hops"], streams["first_hop"] = lengths, lengths.cumsum() - lengths
     streams["telemetry"] = controls["telemetry"]
     streams["wire_factor"] = 1 + controls["header_bytes"] / plan.settings.network.payload_bytes
     streams["payload_share"] = 1 / streams["wire_factor"]
     streams["line_bytes"] = bytes_in(tick_ps, own["flow"]["line_rate_gbps"])
-    overhead_ticks = (
-        lengths * (controls["header_bytes"] + controls["ack_bytes"]) / streams["line_bytes"]
-    )
-    streams["base_ticks"] = own["flow"]["base_rtt_us"] * PS_PER_US / tick_ps + overhead_ticks
-    streams["flight_share"] = streams["base_ticks"]
-    streams["quiet_limit"] = np.minimum(QUIET_TICKS, phase_gap_ticks(controls, tick_ps) / 2)
+    streams["send_limit"] = streams["late_from"] = np.inf
+    _write_listening(plan, own)
+
+    hops = world.allocate("stream_hops", int(lengths.sum()))
+    hops["stream"] = np.repeat(np.arange(len(chosen)), lengths)
+    hops["port"] = np.concatenate(paths)
+    hops["ingress"] = np.concatenate([[NONE, *path[:-1]] for path in paths])
+    hops["hop"] = (own["data_hop"] - streams["first_hop"])[hops["stream"]] + np.arange(len(hops))
+    world["hop_order"] = np.argsort(hops["port"], kind="stable")
+    world.allocate("slice_shares", len(hops) * QUEUE_SLICES)
+    world.allocate("live_streams", len(streams))
+    world.allocate("live_hops", len(hops))
+    _write_delays(plan, controls)
+    _write_fluid_ports(plan)
+    world["fluid_ports"]["can_queue_alone"] |= carries_packets
+
+
+def _write_port_order(plan: Plan, paths: list[list[int]]) -> None:
+    """The NICs, padded to whole words of bits, then each switch port after those that feed it."""
+    world, order = plan.world, graphlib.TopologicalSorter[int]()
+    for earlier, later in (pair for path in paths for pair in pairwise([NONE, *path[1:]])):
+        order.add(later, earlier)
+    in_switches, nics = list(order.static_order())[1:], sorted({path[0] for path in paths})
+    nic_words = world["fluid"]["nic_words"] = math.ceil(len(nics) / 64)
+    places = np.append(np.arange(len(nics)), 64 * nic_words + np.arange(len(in_switches)))
+    world["fluid_ports"]["place"][nics + in_switches] = places
+    world.allocate("port_order", 64 * nic_words + len(in_switches))[places] = nics + in_switches
+    world["fluid"]["port_words"] = len(world.allocate("live_ports", places[-1] // 64 + 1))
+
+
+def _write_listening(plan: Plan, own: NDArray[Any]) -> None:
+    """How each stream's controller is to be told of its ACKs."""
+    world, controllers = plan.world, [tenant.controller for tenant in plan.traffic.tenants]
+    streams = world["streams"]
+    streams["hears_each_mark"] = np.array([c.signals.ecn_echo for c in controllers])[own["job"]]
+    streams["hears_each_ack"] = np.array(["ecn_window" in c.name for c in controllers])[own["job"]]
+    longest_ps = QUIET_ROUND_TRIPS * longest_rtt_ps(plan)
+    longest_ps = np.minimum(longest_ps, phase_gap_ps(world["controls"][own["control"]]) / 2)
+    streams["longest_quiet_ps"] = np.where(streams["hears_each_ack"], 0, longest_ps)
     # Keyed by job, so that a job that shares nothing draws the same marks as it does alone.
     for job in np.unique(own["job"]):
         random, of_job = np.random.default_rng(world["jobs"]["seed"][job]), own["job"] == job
         streams["random"][of_job] = random.integers(1 << 62, size=of_job.sum())
-
-    legs = world.allocate("legs", int(lengths.sum()))
-    legs["stream"] = np.repeat(np.arange(len(chosen)), lengths)
-    legs["port"] = np.concatenate(paths)
-    legs["ingress"] = np.concatenate([[NONE, *path[:-1]] for path in paths])
-    legs["hop"] = (own["data_hop"] - streams["first_leg"])[legs["stream"]] + np.arange(len(legs))
-    world["leg_order"] = np.argsort(legs["port"], kind="stable")
-    world.allocate("leg_cohorts", len(legs) * COHORTS)
-    world.allocate("live_streams", len(streams))
-    world.allocate("live_legs", len(legs))
-    _write_pools(plan)
-    world["pools"]["narrow"] |= carries_packets
+        streams["hazard_to_mark"][of_job] = random.exponential(size=of_job.sum())
 
 
-def _write_pools(plan: Plan) -> None:
+def _write_delays(plan: Plan, controls: NDArray[Any]) -> None:
     world = plan.world
-    pools, legs, order = world["pools"], world["legs"], world["port_order"]
+    streams, hops = world["streams"], world["stream_hops"]
+    ports = world["ports"][hops["port"]]
+    delay_ps = np.bincount(hops["stream"], ports["delay_ps"])
+    byte_ps = np.bincount(hops["stream"], PS_PER_BYTE_AT_1_GBPS / ports["rate_gbps"])
+    packet_bytes = plan.settings.network.payload_bytes + controls["header_bytes"]
+    round_trip_ps = 2 * delay_ps + byte_ps * (packet_bytes + controls["ack_bytes"])
+    streams["round_trip_ps"] = streams["idle_round_trip_ps"] = round_trip_ps
+    # From the moment at which the NIC has sent a message's last byte.
+    after_nic_ps = byte_ps - PS_PER_BYTE_AT_1_GBPS / ports["rate_gbps"][streams["first_hop"]]
+    streams["one_way_ps"] = delay_ps + after_nic_ps * packet_bytes
+    # An ACK can also wait for half a packet on each link.
+    ticks = (round_trip_ps + byte_ps * packet_bytes).max() / world["fluid"]["tick_ps"]
+    kept = world["fluid"]["departures_kept"] = 1 << math.ceil(math.log2(math.ceil(ticks) + 1))
+    world.allocate("departures", len(streams) * kept)
+
+
+def _write_fluid_ports(plan: Plan) -> None:
+    world = plan.world
+    fluid_ports, hops = world["fluid_ports"], world["stream_hops"]
     set_rate(world, slice(None), world["ports"]["rate_gbps"])
-    pools["on_nic"] = plan.fabric.is_endpoint[plan.fabric.port_node]
-    pools["place"][order] = np.arange(len(order))
-    pools["legs"] = np.bincount(legs["port"], minlength=len(pools))
-    pools["first_leg"] = pools["legs"].cumsum() - pools["legs"]
-    line_bytes = world["streams"]["line_bytes"][legs["stream"]]
-    pools["narrow"][legs["port"][pools["capacity"][legs["port"]] < line_bytes]] = True
+    fluid_ports["on_nic"] = plan.fabric.is_endpoint[plan.fabric.port_node]
+    fluid_ports["hops"] = np.bincount(hops["port"], minlength=len(fluid_ports))
+    fluid_ports["first_hop"] = fluid_ports["hops"].cumsum() - fluid_ports["hops"]
+    capacity = fluid_ports["capacity"][hops["port"]]
+    fastest = np.maximum.reduceat(capacity, world["streams"]["first_hop"])[hops["stream"]]
+    is_slower = (capacity < fastest) & (hops["ingress"] != NONE)
+    fluid_ports["can_queue_alone"][hops["port"][is_slower]] = True
     for event in plan.settings.link_events:
-        pools["narrow"][plan.fabric.find_ports(event.link)] = True
-    world.allocate("cohorts", len(pools) * COHORTS)
-    world["fluid"]["port_words"] = len(world.allocate("live_ports", len(order) // 64 + 1))
+        fluid_ports["can_queue_alone"][plan.fabric.find_ports(event.link)] = True
+    world.allocate("queue_slices", len(fluid_ports) * QUEUE_SLICES)

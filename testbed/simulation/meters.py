@@ -1,4 +1,4 @@
-"""Bytes sent so far, as packets or as fluid, whose counters lag until its window closes."""
+"""Bytes sent so far, as packets or as fluid, whose counters lag until its next review."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,25 +7,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.jit.bundles import Storage
-from testbed.model.fluid.tables import WINDOW_TICKS
+from testbed.model.fluid.tables import REVIEW_TICKS
 
 
 def port_bytes(world: Storage) -> NDArray[np.int64]:
     """Per port, data and ACKs."""
-    counted = world["ports"]["sent_bytes"] + world["pools"]["sent_bytes"]
-    pending = _uncounted(world, slice(None), world["legs"]["port"], len(counted))
-    acks = world["pools"]["ack_load"] * (world["fluid"]["ticks"] % WINDOW_TICKS)
+    fluid_ports, hops = world["fluid_ports"], world["stream_hops"]
+    counted = world["ports"]["sent_bytes"] + fluid_ports["sent_bytes"]
+    pending = np.bincount(hops["port"], _uncounted(world, np.arange(len(hops))), len(counted))
+    acks = fluid_ports["ack_load"] * (world["fluid"]["ticks"] % REVIEW_TICKS)
     return counted + (pending + acks).astype(np.int64)
 
 
 def hop_meter(world: Storage, hops: NDArray[np.intp]) -> Callable[[], NDArray[np.float64]]:
     """Reads the data on these sorted hops, in a time that no other hop adds to."""
-    legs = np.flatnonzero(np.isin(world["legs"]["hop"], hops))
-    places = np.searchsorted(hops, world["legs"]["hop"][legs])
-    return lambda: world["hops"]["sent_bytes"][hops] + _uncounted(world, legs, places, len(hops))
+    fluid_hops = np.flatnonzero(np.isin(world["stream_hops"]["hop"], hops))
+    places = np.searchsorted(hops, world["stream_hops"]["hop"][fluid_hops])
+    return lambda: (
+        world["hops"]["sent_bytes"][hops]
+        + np.bincount(places, _uncounted(world, fluid_hops), len(hops))
+    )
 
 
-def _uncounted(world: Storage, legs: Any, places: NDArray[Any], rows: int) -> NDArray[Any]:
-    streams, own = world["streams"], world["legs"]["stream"][legs]
-    pending_bytes = streams["window_bytes"][own] * streams["wire_factor"][own]
-    return np.bincount(places, pending_bytes, rows)
+def _uncounted(world: Storage, fluid_hops: NDArray[np.intp]) -> NDArray[Any]:
+    """What has left the fabric since the review, and what waits beyond each of these hops."""
+    streams, hops = world["streams"], world["stream_hops"]
+    own = hops["stream"][fluid_hops]
+    pending = (streams["departed"][own] - streams["counted"][own]) * streams["wire_factor"][own]
+    beyond = streams["first_hop"][own] + streams["hops"][own] - fluid_hops - 1
+    for step in range(1, beyond.max(initial=0) + 1):
+        pending[beyond >= step] += hops["backlog"][fluid_hops[beyond >= step] + step]
+    return pending

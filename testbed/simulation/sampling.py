@@ -75,7 +75,7 @@ class Sampler:
         sent = np.bincount(self._pair_of_hop, self._hop_bytes())
         ports = world["ports"]
         counters = [ports[name][self._ports] for name in ("queue_bytes", "marks", "pauses")]
-        counters[0] += world["pools"]["backlog"][self._ports].astype(np.int64)
+        counters[0] += world["fluid_ports"]["backlog"][self._ports].astype(np.int64)
         flows = world["qps"]["flow"]
         series = []
         if self._qps:

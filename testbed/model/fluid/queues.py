@@ -1,198 +1,168 @@
-"""One tick at a port where streams meet: round robin at a NIC, first in first out at a switch."""
+"""One tick at a switch's port where streams meet: first in, first out."""
+
+import math
 
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.fluid.grain import busiest_hop_excess, crowding
-from testbed.model.fluid.tables import COHORTS, Leg, Pool
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
+from testbed.model.fluid.departures import between
+from testbed.model.fluid.pauses import data_capacity, pause_threshold_bytes
+from testbed.model.fluid.tables import CRUMB_BYTES, QUEUE_SLICES, FluidPort, StreamHop
+from testbed.model.fluid.telemetry import stamp_streams
+from testbed.model.randomness import port_uniform
 from testbed.model.switch import marking
-from testbed.model.tables import Port, World
+from testbed.model.tables import World
 
-CRUMB_BYTES = 1e-3  # less than this is rounding error
-MARK_AGE = 0.75  # in ticks: marks reach the sender a round trip after the queue that made them
-PFC_GAIN = 0.5  # of the distance to the threshold, per tick; ports share it, so 1 would overshoot
+SURE_MARK_HAZARD = 50.0
 
 
 @inlined
-def _threshold(w: World, port: Port) -> float:
-    switch = w.switches[port.far_switch]
-    free = switch.shared_free_bytes - switch.fluid_bytes
-    return w.run.reserve_bytes + (int(free) >> port.threshold_shift)
-
-
-@compiled
-def _count_pauses(w: World, port: Port, pool: Pool, open_share: float) -> None:
-    """An estimate: the far switch's share swings round its threshold, a round trip each way."""
-    swing_ps = 2.0 * port.delay_ps
-    swing_ps += w.run.resume_offset_bytes * PS_PER_BYTE_AT_1_GBPS / port.rate_gbps
-    pool.pauses += w.fluid.tick_ps * open_share * (1 - open_share) / swing_ps
-    whole = int(pool.pauses)
-    pool.pauses -= whole
-    port.pauses += whole
-    port.paused_ps += int((1 - open_share) * w.fluid.tick_ps)
-    leg = w.live_legs[pool.first_leg + w.fluid.ticks % pool.live_legs]
-    w.qps[w.streams[leg.stream].qp].pauses += whole
-
-
-@inlined
-def _capacity(w: World, port: Port, pool: Pool, demand: float) -> float:
-    """What data may use. PFC holds what the far switch keeps of it near the threshold."""
-    packet_bytes, pool.packet_bytes = port.sent_bytes - pool.packet_bytes, port.sent_bytes
-    capacity = max(0.0, pool.capacity - pool.ack_load - packet_bytes)
-    if pool.held > CRUMB_BYTES:
-        drained = pool.output - (pool.held - pool.held_before)
-        allowed = max(0.0, drained + PFC_GAIN * (_threshold(w, port) - pool.held))
-        if allowed < min(capacity, demand):
-            _count_pauses(w, port, pool, allowed / capacity)
-            capacity = allowed
-    pool.held_before = pool.held
-    return capacity
-
-
-@compiled
-def _share_nic(w: World, pool: Pool, capacity: float) -> None:
-    """Equal shares, with what slower streams leave going to the others."""
-    first, end = pool.first_leg, pool.first_leg + pool.live_legs
-    level, limited = 0.0, end - first + 1
-    while True:
-        spare, wanting = capacity, 0
-        for index in range(first, end):
-            moving = w.streams[w.live_legs[index].stream].moving
-            if moving > level:
-                wanting += 1
-            else:
-                spare -= moving
-        if not 0 < wanting < limited:
-            break
-        level, limited = spare / wanting, wanting
-    for index in range(first, end):
-        stream = w.streams[w.live_legs[index].stream]
-        stream.moving = stream.sending = min(stream.moving, level)
-
-
-@inlined
-def _hold(w: World, leg: Leg, change: float) -> None:
-    if leg.backlog + change < CRUMB_BYTES:
-        change = -leg.backlog
-    leg.backlog += change
-    stream, ingress = w.streams[leg.stream], w.ports[leg.ingress]
+def _hold(w: World, hop: StreamHop, change: float) -> None:
+    if hop.backlog + change < CRUMB_BYTES:
+        change = -hop.backlog
+    hop.backlog += change
+    stream, ingress = w.streams[hop.stream], w.ports[hop.ingress]
     stream.backlog += change
-    w.pools[leg.ingress].held += change
+    w.fluid_ports[hop.ingress].held += change
     w.switches[ingress.far_switch].fluid_bytes += change
-    stream.near_threshold |= 2 * leg.backlog > _threshold(w, ingress)
+    stream.is_near_pfc_threshold |= 2 * hop.backlog > pause_threshold_bytes(w, ingress)
 
 
 @inlined
-def _join_queue(w: World, port_id: int, arrived: float) -> int:
-    """The cohort that this tick's arrivals belong to. A full ring lengthens its newest."""
-    pool = w.pools[port_id]
-    is_new = arrived > 0 and pool.cohorts < COHORTS
-    pool.cohorts += is_new
-    slot = (pool.oldest + pool.cohorts - 1) & (COHORTS - 1)
-    cohort = w.cohorts[port_id * COHORTS + slot]
+def _join_queue(w: World, port_id: int, arrived: float, from_ps: float, until_ps: float) -> int:
+    """The slice that this tick's arrivals belong to. A long queue has longer slices."""
+    fluid = w.fluid_ports[port_id]
+    slot = (fluid.oldest_slice + fluid.slices - 1) & (QUEUE_SLICES - 1)
+    if arrived == 0:
+        return slot
+    is_long = w.queue_slices[port_id * QUEUE_SLICES + slot].size * QUEUE_SLICES > 2 * fluid.backlog
+    is_new = fluid.slices < 2 or (is_long and fluid.slices < QUEUE_SLICES)
+    slot = (slot + is_new) & (QUEUE_SLICES - 1)
+    newest = w.queue_slices[port_id * QUEUE_SLICES + slot]
     if is_new:
-        cohort.size = cohort.left = 0.0
-        cohort.span_ps, cohort.end_ps = 0, w.run.now_ps - w.fluid.tick_ps
-    if arrived > 0:
-        cohort.size += arrived
-        cohort.left += arrived
-        cohort.span_ps += w.run.now_ps - cohort.end_ps
-        cohort.end_ps = w.run.now_ps
+        fluid.slices += 1
+        newest.size, newest.left, newest.start_ps = 0.0, 0.0, from_ps
+    newest.size += arrived
+    newest.left += arrived
+    newest.end_ps = until_ps
     return slot
 
 
 @inlined
-def _pass_queue(w: World, port_id: int, arrived: float, capacity: float) -> float:
-    """Returns how long the last bytes to leave had waited."""
-    pool = w.pools[port_id]
-    newest, oldest = _join_queue(w, port_id, arrived), pool.oldest
-    whole, part, wait_ps = 0, 0.0, 0.0
-    while whole < pool.cohorts:
-        cohort = w.cohorts[port_id * COHORTS + ((oldest + whole) & (COHORTS - 1))]
-        if cohort.left > capacity + CRUMB_BYTES:
-            part = capacity / cohort.left
-            cohort.left -= capacity
-            wait_ps = w.run.now_ps - cohort.end_ps + cohort.span_ps * cohort.left / cohort.size
-            break
-        capacity = max(0.0, capacity - cohort.left)
-        whole += 1
-    pool.oldest = (oldest + whole) & (COHORTS - 1)
-    pool.cohorts -= whole
-    pool.backlog = 0.0
-    for index in range(pool.first_leg, pool.first_leg + pool.live_legs):
-        leg = w.legs[w.live_legs[index].leg]
-        stream, ring = w.streams[leg.stream], w.live_legs[index].leg * COHORTS
-        if stream.moving == 0 and leg.backlog == 0:
-            continue
-        w.leg_cohorts[ring + newest] += stream.moving
-        leaving = part * w.leg_cohorts[ring + pool.oldest]
-        w.leg_cohorts[ring + pool.oldest] -= leaving
-        for age in range(whole):
-            slot = ring + ((oldest + age) & (COHORTS - 1))
-            leaving += w.leg_cohorts[slot]
-            w.leg_cohorts[slot] = 0.0
-        _hold(w, leg, stream.moving - leaving)
-        pool.backlog += leg.backlog
-        stream.moving = leaving
-    return wait_ps
+def _hazard(chance: float) -> float:
+    if chance < 0.02:
+        return chance * (1 + chance / 2)
+    return -math.log(1 - chance) if chance < 1 else SURE_MARK_HAZARD
 
 
 @inlined
-def _write_telemetry(w: World, pool: Pool) -> None:
-    """Each stream keeps the figures of its busiest hop."""
-    first, end = pool.first_leg, pool.first_leg + pool.live_legs
-    per_tick = 1 / pool.capacity
-    used, queue = pool.output * per_tick, pool.backlog * per_tick
-    load = used + pool.ack_load * per_tick
-    squares = 0.0
-    for index in range(first, end):
-        squares += (w.streams[w.live_legs[index].stream].moving * per_tick) ** 2
-    for index in range(first, end):
-        stream = w.streams[w.live_legs[index].stream]
-        share, excess = stream.moving * per_tick, 0.0
-        gap = load + queue - stream.load - stream.queue
-        # Two ports in a row that carry the same flows are idle at the same moments.
-        is_independent = stream.load > 0 and pool.output != stream.port_output
-        if is_independent and 0 < stream.moving < pool.output:
-            excess = busiest_hop_excess(share, load, stream.load, abs(gap))
-        if gap > 0:
-            stream.load, stream.queue = load, queue
-            stream.crowd = crowding(used - share, squares - share * share)
-        stream.load = min(1.0, stream.load + excess)
-        stream.port_output = pool.output
+def _rival_variance(w: World, fluid: FluidPort, rivals: int) -> float:
+    packet_ps = w.run.payload_bytes * w.fluid.tick_ps / fluid.capacity
+    return rivals * packet_ps * packet_ps * (1 / 12)
 
 
 @compiled
-def _serve_backlog(w: World, port_id: int, arrived: float, capacity: float) -> None:
-    port, pool = w.ports[port_id], w.pools[port_id]
-    before = pool.backlog
-    wait_ps = _pass_queue(w, port_id, arrived, capacity)
+def _pass_queue(
+    w: World,
+    port_id: int,
+    capacity: float,
+    arrived: float,
+    senders: int,
+    from_ps: float,
+    until_ps: float,
+) -> None:
+    port, fluid = w.ports[port_id], w.fluid_ports[port_id]
+    now_ps, before, oldest = w.run.now_ps, fluid.backlog, fluid.oldest_slice
+    first_slice = port_id * QUEUE_SLICES
+    # When the bytes that were here before will have left, and how long the last of them waited.
+    cleared_ps = min(now_ps, w.fluid.tick_start_ps + w.fluid.tick_ps * before / max(1.0, capacity))
+    last = w.queue_slices[first_slice + ((oldest + fluid.slices - 1) & (QUEUE_SLICES - 1))]
+    cleared_wait_ps = max(0.0, cleared_ps - last.end_ps)
+    newest = _join_queue(w, port_id, arrived, from_ps, until_ps)
+    whole, part, done, wait_ps = 0, 0.0, 0.0, 0.0
+    while whole < fluid.slices:
+        head = w.queue_slices[first_slice + ((oldest + whole) & (QUEUE_SLICES - 1))]
+        if head.left > capacity + CRUMB_BYTES:
+            part = capacity / head.left
+            head.left -= capacity
+            done = 1 - head.left / head.size
+            wait_ps = now_ps - between(head.start_ps, head.end_ps, done)
+            break
+        capacity = max(0.0, capacity - head.left)
+        whole += 1
+    fluid.slices -= whole
+    head_slot = (oldest + whole) & (QUEUE_SLICES - 1)
+    fluid.oldest_slice = head_slot if fluid.slices else 0
+    after = before + arrived - fluid.output if fluid.slices else 0.0
     port.fluid_wait_ps = int(wait_ps)
-    port.peak_queue_bytes = max(port.peak_queue_bytes, int(pool.backlog))
-    marking_bytes = (pool.backlog + MARK_AGE * (before - pool.backlog)) * port.ecn_scale
-    for index in range(pool.first_leg, pool.first_leg + pool.live_legs):
-        stream = w.streams[w.live_legs[index].stream]
-        stream.wait_ps += wait_ps
+    port.peak_queue_bytes = max(port.peak_queue_bytes, int(after))
+    # Packets are marked by the queue at the moment they leave, which is anywhere in the tick.
+    marking_bytes = max(before, after) * port.ecn_scale
+    if marking_bytes > w.run.lowest_kmin_bytes:
+        marking_bytes = between(before, after, port_uniform(port)) * port.ecn_scale
+    variance = _rival_variance(w, fluid, max(0, senders - 1))
+    control, hazard, backlog = -1, 0.0, 0.0
+    for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
+        hop = w.stream_hops[w.live_hops[index].stream_hop]
+        stream, ring = w.streams[hop.stream], w.live_hops[index].stream_hop * QUEUE_SLICES
+        if stream.moving == 0 and hop.backlog == 0:
+            stream.wait_ps += wait_ps
+            continue
+        had_backlog, ends_early = hop.backlog > 0, stream.moving == 0 or stream.end_ps < now_ps
+        if not had_backlog:
+            hop.upstream_wait_ps = stream.wait_ps
+        if stream.moving > 0:
+            share = w.slice_shares[ring + newest]
+            share.size += stream.moving
+            share.wait_ps, share.mark_hazard = stream.wait_ps, stream.mark_hazard
+        leaving = marked = 0.0
+        for age in range(whole):
+            share = w.slice_shares[ring + ((oldest + age) & (QUEUE_SLICES - 1))]
+            if share.size > 0:
+                leaving += share.size
+                marked += share.size * share.mark_hazard
+                share.size, hop.upstream_wait_ps = 0.0, share.wait_ps
+        stream.wait_ps = hop.upstream_wait_ps
+        share = w.slice_shares[ring + head_slot]
+        if part > 0 and share.size > 0:
+            leaving += part * share.size
+            marked += part * share.size * share.mark_hazard
+            share.size -= part * share.size
+            stream.wait_ps = between(hop.upstream_wait_ps, share.wait_ps, done)
+        _hold(w, hop, stream.moving - leaving)
+        backlog += hop.backlog
+        if hop.backlog > 0:
+            stream.end_ps = now_ps
+        elif had_backlog:
+            stream.end_ps = max(stream.end_ps, cleared_ps) if stream.moving > 0 else cleared_ps
+        is_drained = had_backlog and ends_early and fluid.slices == 0
+        stream.wait_ps += cleared_wait_ps if is_drained else wait_ps
+        stream.wait_variance += variance
+        stream.moving = leaving
+        stream.mark_hazard = marked / leaving if marked > 0 else 0.0
         if marking_bytes > w.run.lowest_kmin_bytes:
-            chance = marking(marking_bytes, w.controls[stream.control])
-            if chance > 1 - stream.unmarked:
+            if stream.control != control:
+                control = stream.control
+                hazard = _hazard(marking(marking_bytes, w.controls[control]))
+            if hazard > stream.mark_hazard:
                 stream.marking_port = port_id
-            stream.unmarked *= 1 - chance
+            stream.mark_hazard += hazard
+    fluid.backlog = backlog
 
 
 @inlined
 def serve(w: World, port_id: int) -> None:
     """Turn each stream's `moving` from what arrives into what leaves, and add to its signals."""
-    port, pool = w.ports[port_id], w.pools[port_id]
-    arrived = 0.0
-    for index in range(pool.first_leg, pool.first_leg + pool.live_legs):
-        arrived += w.streams[w.live_legs[index].stream].moving
-    capacity = _capacity(w, port, pool, pool.backlog + arrived)
-    pool.output = min(capacity, pool.backlog + arrived)
-    if pool.on_nic:
-        if arrived > capacity:
-            _share_nic(w, pool, capacity)
-        return
-    if pool.cohorts or arrived > capacity:
-        _serve_backlog(w, port_id, arrived, capacity)
+    fluid = w.fluid_ports[port_id]
+    arrived, senders, from_ps, until_ps = 0.0, 0, float(w.run.now_ps), 0.0
+    for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
+        stream = w.streams[w.live_hops[index].stream]
+        if stream.moving > 0:
+            arrived += stream.moving
+            senders += 1
+            from_ps, until_ps = min(from_ps, stream.start_ps), max(until_ps, stream.end_ps)
+    busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
+    capacity = data_capacity(w, w.ports[port_id], fluid, busy_from_ps, fluid.backlog + arrived)
+    fluid.output = min(capacity, fluid.backlog + arrived)
+    if fluid.slices or arrived > capacity + CRUMB_BYTES:
+        _pass_queue(w, port_id, capacity, arrived, senders, from_ps, until_ps)
     if w.run.telemetry_stride:
-        _write_telemetry(w, pool)
+        stamp_streams(w, fluid)

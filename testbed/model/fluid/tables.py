@@ -1,71 +1,146 @@
-"""The state of fast-forwarded traffic. Amounts are bytes on the wire, and rates are per tick."""
+"""The state of fast-forwarded traffic.
+
+A position counts a queue pair's payload from its start. Other amounts are bytes on the wire, and
+loads are such bytes in a tick. Bytes cross all their ports in the tick in which they are sent,
+unless they queue; the path's delay is added when they are delivered and acknowledged.
+"""
 
 from ccalgos.records import Int32
 
-COHORTS = 64  # a power of two
-WINDOW_TICKS = 16  # between updates of what changes slowly: ACK load, counters, the roster
+QUEUE_SLICES = 64  # a power of two
+REVIEW_TICKS = 16  # between updates of what changes slowly: ACK load, counters, who is live
+CRUMB_BYTES = 1e-2  # less than this is rounding error
+
+
+class PacketEffects:
+    """Fitted sizes of what single packets add to smooth fluid; see `packet_effects`."""
+
+    rtt_noise: float
+    queue_packets: float
+    queue_noise: float
+    busiest_hop_spread: float
+    x0: float
+    x1: float
+    x2: float
+    x3: float
 
 
 class Fluid:
     tick_ps: int
     ticks_per_ps: float
+    ticks_per_rtt: float  # in the fabric's longest base round trip
+    tick_start_ps: float  # of the tick being worked out, which has just ended
     next_tick_ps: int  # 0 while nothing flows
     ticks: int
+    stream_ticks: int  # the work done so far
     live_streams: int
+    nic_words: int  # of `World.live_ports`; the switches' ports follow
     port_words: int
+    departures_kept: int  # for each stream; a power of two
+    effects: PacketEffects
 
 
 class Stream:
     """A fast-forwarded queue pair."""
 
-    moving: float  # through the port that this tick has reached
-    sending: float  # out of the NIC in this tick
-    backlog: float  # in switches
-    earlier_wait_ps: float
-    wait_ps: float  # this tick's queueing delay,
-    unmarked: float  # chance of a packet crossing unmarked,
-    load: float  # and the busiest hop's use and queue, as shares of what it carries in a tick
-    queue: float
-    crowd: float  # see `grain.crowding`
+    # What this tick has found on its way through the ports.
+    moving: float  # through the port that the tick has reached,
+    start_ps: float  # from when
+    end_ps: float  # until when
+    wait_ps: float  # the time that the last of those bytes spent in queues
+    wait_variance: float  # of one packet's, around that
+    mark_hazard: float  # minus the logarithm of a packet's chance of crossing unmarked
+    backlog: float  # in all switches
+    load: float  # the busiest hop's use, as a share of its rate,
+    own_load: float  # this stream's part of that,
+    queue_ticks: float  # and the hop's queue
+    crowding: float  # see `packet_effects.crowding`
     port_output: float  # of the last shared port that it crossed
-    since_ps: int  # when it last went from nothing to send to something
-    delivered_bytes: int  # payload, in the previous tick
-    wire_factor: float  # bytes on the wire for each of payload
-    payload_share: float  # its inverse
-    flight_share: float  # of a tick's deliveries, what is unacknowledged at its end
+
+    # The sender.
+    sent: float  # a position
+    sent_before: float  # at the tick's start
+    clock_ps: float  # it has sent all that it could until then
+    send_limit: float  # the position that its NIC allows in this tick,
+    top_speed: float  # and the payload a picosecond
+    speed: float  # payload a picosecond, lately
+    last_packet: float  # the position at which the last posted packet starts
+    late_from: float  # bytes beyond this position were posted in this tick,
+    late_ps: float  # at this time
+
+    # Out of the fabric.
+    departed: float  # a position
+    departures: int  # written so far
+    earlier_wait_ps: float
+    earlier_queue_ticks: float
+    link_count_ticks: float  # INT's running total at the busiest hop, in ticks at its rate
+
+    # Back at the sender.
+    departures_heard: int
+    heard: float  # the position acknowledged, of which the controller may not have been told
+    heard_ps: float  # when the last ACK came, and what it carried
+    heard_wait_ps: float
+    heard_variance: float
+    heard_count_ticks: float
+    heard_queue_ticks: float
+    marks: int  # among the ACKs that the controller has not been told of
+    hazard_to_mark: float  # what is left until the next mark
+    round_end_bytes: int  # kept by `finish_rounds`
+    quiet_until_ps: float  # its controller is at rest, and need not be called while all is calm
+    quiet_ps: float
+    longest_quiet_ps: float
+
+    # Its path.
+    round_trip_ps: float  # without data queues
+    idle_round_trip_ps: float
+    one_way_ps: float
     limit: float  # by the ports that it has to itself,
     own_share: float  # the part of the busiest of those that each of its bytes takes,
     ack_share: float  # and that others' ACKs take
-    base_ticks: float  # its round trip on idle links
+    line_bytes: float  # a tick at its NIC's rate
+    wire_factor: float  # bytes on the wire for each of payload
+    payload_share: float  # its inverse
     data_load: float  # its own, as last counted on its way,
     ack_load: float  # and on the way back
-    window_bytes: int  # payload delivered in this window
-    telemetry_ticks: float  # the busiest hop's running total, in ticks of its capacity
-    stamp_ticks: float  # that total,
-    stamp_ps: int  # and the time, when its last packet passed
-    idle_share: float  # of this tick, after it ran out of bytes
-    line_bytes: float
+    counted: float  # the position up to which its ports' counters are up to date
     random: int
     qp: Int32
     control: Int32
-    first_leg: Int32
-    legs: Int32
+    first_hop: Int32
+    hops: Int32
     marking_port: Int32
-    quiet_ticks: Int32  # since its controller last heard,
-    quiet_limit: Int32  # and the most, for one that is steady and meets no queue
     telemetry: bool
+    hears_each_ack: bool  # its controller cannot take them in batches
+    hears_each_mark: bool
     live: bool  # it counts as a user of its ports
     busy: bool  # it has bytes that are not acknowledged
     alone: bool  # it has every port to itself
-    near_threshold: bool  # of PFC, so pauses may reach the ports that it has to itself
-    deep: bool  # and it can queue at all of them
-    steady: bool  # its controller's last call changed almost nothing
+    is_near_pfc_threshold: bool  # so pauses may reach the ports that it has to itself
+    queues_everywhere: bool
 
 
-class Leg:
+class Departure:
+    """A stream's bytes that left the fabric in one tick, with the signals at their two ends."""
+
+    start_ps: float
+    end_ps: float
+    start: float  # positions
+    end: float
+    start_wait_ps: float
+    end_wait_ps: float
+    wait_variance: float
+    mark_hazard: float
+    start_count_ticks: float
+    end_count_ticks: float
+    start_queue_ticks: float
+    end_queue_ticks: float
+
+
+class StreamHop:
     """A stream at one port."""
 
     backlog: float
+    upstream_wait_ps: float  # of its bytes that last left here
     retired_bytes: int  # the port's count when the stream last retired
     stream: Int32
     port: Int32
@@ -74,14 +149,12 @@ class Leg:
     queues: bool
 
 
-class LiveLeg:
-    leg: Int32
+class LiveHop:
+    stream_hop: Int32
     stream: Int32
 
 
-class Pool:
-    """The fluid at one port."""
-
+class FluidPort:
     backlog: float
     capacity: float
     data_load: float
@@ -93,20 +166,28 @@ class Pool:
     sent_bytes: int
     packet_bytes: int  # what the port had sent as packets by the last tick
     place: Int32  # in `World.port_order`
-    first_leg: Int32  # in `World.leg_order` and `World.live_legs`
-    legs: Int32
-    live_legs: Int32
+    first_hop: Int32  # in `World.hop_order` and `World.live_hops`
+    hops: Int32
+    live_hops: Int32
     users: Int32
-    oldest: Int32  # cohort
-    cohorts: Int32
+    oldest_slice: Int32
+    slices: Int32
     on_nic: bool
-    narrow: bool  # it can leave less than a NIC's rate, so even one stream may queue here
+    can_queue_alone: bool  # it can be slower than what feeds it, so even one stream may queue
 
 
-class Cohort:
-    """What joined a queue in one tick, and so leaves it together."""
+class QueueSlice:
+    """Bytes that joined a queue at about the same time, and so leave it together."""
 
     size: float
     left: float
-    end_ps: int
-    span_ps: int
+    start_ps: float  # of their arrival
+    end_ps: float
+
+
+class SliceShare:
+    """One stream's bytes in a queue slice, with the signals that they gathered before it."""
+
+    size: float
+    wait_ps: float
+    mark_hazard: float

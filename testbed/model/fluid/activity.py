@@ -1,0 +1,161 @@
+"""Which streams are flowing, and at which ports they meet. Only those ports cost time."""
+
+from testbed.jit.compiler import compiled, inlined
+from testbed.model.control import catch_up
+from testbed.model.events import TICK, set_timer
+from testbed.model.fluid.sending import paced_speed
+from testbed.model.fluid.tables import REVIEW_TICKS, Stream
+from testbed.model.link import count_data
+from testbed.model.tables import NONE, World
+
+
+@compiled
+def schedule_tick(w: World) -> None:
+    fluid = w.fluid
+    fluid.next_tick_ps = (w.run.now_ps // fluid.tick_ps + 1) * fluid.tick_ps
+    set_timer(w, fluid.next_tick_ps, TICK, 0)
+
+
+@compiled
+def _set_limit(w: World, stream: Stream) -> None:
+    """Ports that a stream has to itself hold no queue; ACKs on them only lower its rate."""
+    stream.limit = stream.line_bytes
+    stream.own_share = stream.ack_share = 0.0
+    stream.alone = True
+    for index in range(stream.first_hop, stream.first_hop + stream.hops):
+        hop = w.stream_hops[index]
+        fluid = w.fluid_ports[hop.port]
+        if hop.queues:
+            stream.alone = False
+            continue
+        stream.limit = min(stream.limit, max(1.0, fluid.capacity - fluid.ack_load))
+        busiest = stream.line_bytes * stream.own_share + stream.ack_share
+        if not fluid.on_nic and stream.line_bytes + fluid.ack_load > busiest * fluid.capacity:
+            stream.own_share = 1 / fluid.capacity
+            stream.ack_share = fluid.ack_load * stream.own_share
+    stream.top_speed = stream.limit * stream.payload_share * w.fluid.ticks_per_ps
+
+
+@compiled
+def _list_hops(w: World, port_id: int) -> None:
+    fluid = w.fluid_ports[port_id]
+    if fluid.live_hops == 0:  # packets that passed meanwhile took nothing from fluid
+        fluid.packet_bytes = w.ports[port_id].sent_bytes
+    fluid.live_hops = 0
+    for index in range(fluid.first_hop, fluid.first_hop + fluid.hops):
+        hop = w.stream_hops[w.hop_order[index]]
+        stream = w.streams[hop.stream]
+        queued_before = hop.queues
+        can_queue = fluid.users > 1 or fluid.can_queue_alone or stream.queues_everywhere
+        hop.queues = stream.live and (can_queue or hop.backlog > 0)
+        if hop.queues:
+            entry = w.live_hops[fluid.first_hop + fluid.live_hops]
+            entry.stream_hop, entry.stream = w.hop_order[index], hop.stream
+            fluid.live_hops += 1
+        if stream.live and hop.queues != queued_before:
+            _set_limit(w, stream)
+    bit = 1 << (fluid.place & 63)
+    others = w.live_ports[fluid.place >> 6] & ~bit
+    w.live_ports[fluid.place >> 6] = others | bit if fluid.live_hops else others
+
+
+@compiled
+def relist(w: World, stream: Stream) -> None:
+    """Decide again at which of its ports a stream, and those that it meets, can queue."""
+    for index in range(stream.first_hop, stream.first_hop + stream.hops):
+        _list_hops(w, w.stream_hops[index].port)
+    _set_limit(w, stream)
+
+
+@compiled
+def _set_live(w: World, stream: Stream, live: bool) -> None:
+    """INT's counter ran on while the stream was retired, so it is brought up to date."""
+    busiest_ticks, stream.earlier_wait_ps, stream.earlier_queue_ticks = 0.0, 0.0, 0.0
+    for index in range(stream.first_hop, stream.first_hop + stream.hops):
+        hop = w.stream_hops[index]
+        fluid = w.fluid_ports[hop.port]
+        fluid.users += 1 if live else -1
+        if live and not fluid.on_nic:
+            passed_bytes = fluid.sent_bytes - hop.retired_bytes
+            busiest_ticks = max(busiest_ticks, passed_bytes / fluid.capacity)
+            stream.earlier_wait_ps += w.ports[hop.port].fluid_wait_ps
+            queue_ticks = fluid.backlog / fluid.capacity
+            stream.earlier_queue_ticks = max(stream.earlier_queue_ticks, queue_ticks)
+        hop.retired_bytes = fluid.sent_bytes
+    stream.link_count_ticks += busiest_ticks
+    stream.live = live
+    stream.queues_everywhere = stream.is_near_pfc_threshold = False
+    relist(w, stream)
+
+
+@compiled
+def wake_stream(w: World, stream_id: int, posted_before: int) -> None:
+    """Its queue pair has new bytes to send."""
+    stream = w.streams[stream_id]
+    qp, now_ps = w.qps[stream.qp], w.run.now_ps
+    if not stream.live:
+        _set_live(w, stream, True)
+        w.live_streams[w.fluid.live_streams] = stream_id
+        w.fluid.live_streams += 1
+        if w.fluid.next_tick_ps == 0:
+            schedule_tick(w)
+    if not stream.busy:
+        stream.busy = True
+        stream.quiet_ps = stream.quiet_until_ps = 0.0
+        catch_up(w, stream.qp, max(now_ps, qp.last_feedback_ps))
+    stream.end_ps = w.fluid.next_tick_ps
+    if stream.sent >= posted_before:
+        stream.clock_ps, stream.last_packet = max(stream.clock_ps, now_ps), posted_before
+        if stream.backlog == 0:
+            stream.start_ps = min(now_ps, stream.end_ps - 1)
+    elif posted_before - paced_speed(stream, qp) * (now_ps - stream.late_ps) < stream.late_from:
+        stream.late_from, stream.late_ps = posted_before, now_ps
+    whole_packets = (qp.posted_bytes - 1 - int(stream.last_packet)) // w.run.payload_bytes
+    stream.last_packet += whole_packets * w.run.payload_bytes
+
+
+@inlined
+def _count(w: World, stream: Stream) -> None:
+    qp = w.qps[stream.qp]
+    payload_bytes, stream.counted = stream.departed - stream.counted, stream.departed
+    wire_bytes = int(payload_bytes * stream.wire_factor)
+    load = wire_bytes / REVIEW_TICKS
+    if wire_bytes or stream.data_load:
+        for index in range(stream.first_hop, stream.first_hop + stream.hops):
+            hop = w.stream_hops[index]
+            if wire_bytes:
+                count_data(w.hops[hop.hop], w.ports[hop.port], qp.job, wire_bytes)
+            w.fluid_ports[hop.port].data_load += load - stream.data_load
+            w.fluid_ports[hop.port].sent_bytes += wire_bytes
+    ack_bytes = int(payload_bytes * w.controls[qp.control].ack_bytes / w.run.payload_bytes)
+    ack_load = ack_bytes / REVIEW_TICKS
+    hop_id, ack_wait_ticks = qp.ack_hop, 0.0
+    while hop_id != NONE:
+        fluid = w.fluid_ports[w.hops[hop_id].port]
+        hop_id = w.hops[hop_id].next
+        fluid.ack_load += ack_load - stream.ack_load
+        fluid.sent_bytes += ack_bytes
+        # An ACK waits for the data packet under way.
+        busy_share = min(1.0, max(0.0, fluid.data_load) / fluid.capacity)
+        ack_wait_ticks += busy_share * w.run.payload_bytes / (2 * fluid.capacity)
+    stream.data_load, stream.ack_load = load, ack_load
+    stream.round_trip_ps = stream.idle_round_trip_ps + ack_wait_ticks * w.fluid.tick_ps
+
+
+@compiled
+def review(w: World) -> None:
+    """Update the counters and the load of ACKs, and retire the streams that have gone quiet."""
+    fluid = w.fluid
+    kept = 0
+    for index in range(fluid.live_streams):
+        stream = w.streams[w.live_streams[index]]
+        is_active = stream.busy or stream.departed > stream.counted
+        _count(w, stream)
+        if is_active:
+            w.live_streams[kept] = w.live_streams[index]
+            kept += 1
+        else:
+            _set_live(w, stream, False)
+    fluid.live_streams = kept
+    for index in range(kept):
+        _set_limit(w, w.streams[w.live_streams[index]])

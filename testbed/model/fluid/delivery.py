@@ -1,0 +1,40 @@
+"""The receiving end of a stream: a message ends at its own time, not at a tick's."""
+
+from testbed.jit.compiler import compiled, inlined
+from testbed.model.events import QP_TIMER, set_timer
+from testbed.model.fluid.departures import departure_ps
+from testbed.model.fluid.tables import Stream
+from testbed.model.tables import NEVER, QueuePair, World
+from testbed.model.transfers import pass_on
+
+
+@inlined
+def _due_ps(w: World, stream: Stream, qp: QueuePair) -> int:
+    """When the next milestone is reached. A ring with bytes to spare need not know exactly."""
+    transfer = w.transfers[qp.oldest]
+    spare_bytes = transfer.lead_bytes - transfer.slice_bytes
+    is_last = qp.next_milestone == transfer.base + transfer.size_bytes
+    if not is_last and spare_bytes > 2 * stream.line_bytes * w.fluid.ticks_per_rtt:
+        return 0
+    delay_ps = stream.round_trip_ps if transfer.until_acked else stream.one_way_ps
+    return int(departure_ps(w, stream, qp, float(qp.next_milestone)) + delay_ps)
+
+
+@compiled
+def deliver(w: World, stream_id: int) -> None:
+    """Pass on the milestones that have arrived, and set a timer for one that is on its way."""
+    stream = w.streams[stream_id]
+    qp = w.qps[stream.qp]
+    while qp.next_milestone <= stream.departed:
+        due_ps = _due_ps(w, stream, qp) if qp.timer_ps == NEVER else qp.timer_ps
+        if due_ps > w.run.now_ps:
+            if qp.timer_ps == NEVER:
+                qp.timer_ps = due_ps
+                set_timer(w, due_ps, QP_TIMER, stream.qp)
+            return
+        qp.timer_ps, qp.received_bytes = NEVER, qp.next_milestone
+        if w.transfers[qp.oldest].until_acked:  # the flow is over, and its controller with it
+            qp.flow.acked_bytes = qp.received_bytes
+            stream.heard = stream.departed
+        pass_on(w, stream.qp)
+    qp.received_bytes = int(stream.departed)

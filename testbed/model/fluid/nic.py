@@ -1,0 +1,68 @@
+"""A NIC that several streams share, or that PFC may pause: round robin gives equal shares."""
+
+from testbed.jit.compiler import compiled, inlined
+from testbed.model.fluid.departures import departed_by
+from testbed.model.fluid.feedback import foreseen_acks, heard_until_ps
+from testbed.model.fluid.pauses import data_capacity
+from testbed.model.fluid.sending import paced_speed, window_bytes
+from testbed.model.fluid.tables import FluidPort, Stream
+from testbed.model.tables import World
+
+
+@inlined
+def _demand(w: World, stream: Stream) -> float:
+    """What it would send in this tick at its present rate and window."""
+    qp = w.qps[stream.qp]
+    if stream.sent >= qp.posted_bytes:
+        return 0.0
+    end = stream.sent + paced_speed(stream, qp) * max(0.0, w.run.now_ps - stream.clock_ps)
+    if qp.flow.window_bytes < end - stream.heard + w.run.payload_bytes:
+        acked = departed_by(w, stream, qp, heard_until_ps(w, stream))
+        end = min(end, acked + foreseen_acks(w, stream, qp) + window_bytes(w, qp))
+    end = qp.posted_bytes if end > stream.last_packet else end
+    return max(0.0, end - stream.sent) * stream.wire_factor
+
+
+@compiled
+def _fair_share(w: World, fluid: FluidPort, capacity: float) -> float:
+    """What slower streams leave goes to the others."""
+    share, limited = 0.0, fluid.live_hops + 1
+    while True:
+        spare, wanting = capacity, 0
+        for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
+            demand = w.streams[w.live_hops[index].stream].moving
+            if demand > share:
+                wanting += 1
+            else:
+                spare -= demand
+        if not 0 < wanting < limited:
+            return share
+        share, limited = spare / wanting, wanting
+
+
+@inlined
+def share_nic(w: World, port_id: int) -> None:
+    """Limit each stream's sending in this tick, before any of it is known."""
+    fluid = w.fluid_ports[port_id]
+    first, end = fluid.first_hop, fluid.first_hop + fluid.live_hops
+    demand, senders, from_ps = 0.0, 0, float(w.run.now_ps)
+    for index in range(first, end):
+        stream = w.streams[w.live_hops[index].stream]
+        stream.moving = _demand(w, stream)
+        demand += stream.moving
+        if stream.sent < w.qps[stream.qp].posted_bytes:
+            senders += 1
+            from_ps = min(from_ps, stream.start_ps)
+    capacity = data_capacity(w, w.ports[port_id], fluid, from_ps, demand)
+    fluid.output = min(capacity, demand)
+    if senders == 0:
+        return
+    is_full = demand > capacity
+    share = _fair_share(w, fluid, capacity) if is_full else (capacity - demand) / senders
+    for index in range(first, end):
+        stream = w.streams[w.live_hops[index].stream]
+        allowed = min(stream.moving, share) if is_full else stream.moving + share
+        stream.send_limit = stream.sent + allowed * stream.payload_share
+        if is_full and stream.moving > share > 0:
+            speed = share * stream.payload_share / (w.run.now_ps - stream.start_ps)
+            stream.top_speed = min(stream.top_speed, speed)

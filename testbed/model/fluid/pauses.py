@@ -1,0 +1,45 @@
+"""What a port may send in a tick: its rate, less ACKs and packets, and less PFC's pauses."""
+
+from testbed.jit.compiler import compiled, inlined
+from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort
+from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
+from testbed.model.tables import Port, World
+
+PFC_GAIN = 0.5  # of the distance to the threshold, per tick; ports share it, so 1 would overshoot
+
+
+@inlined
+def pause_threshold_bytes(w: World, port: Port) -> float:
+    switch = w.switches[port.far_switch]
+    free = switch.shared_free_bytes - switch.fluid_bytes
+    return w.run.reserve_bytes + (int(free) >> port.threshold_shift)
+
+
+@compiled
+def _count_pauses(w: World, port: Port, fluid: FluidPort, open_share: float) -> None:
+    """An estimate: the far switch's share swings round its threshold, a round trip each way."""
+    swing_ps = 2.0 * port.delay_ps
+    swing_ps += w.run.resume_offset_bytes * PS_PER_BYTE_AT_1_GBPS / port.rate_gbps
+    fluid.pauses += w.fluid.tick_ps * open_share * (1 - open_share) / swing_ps
+    whole = int(fluid.pauses)
+    fluid.pauses -= whole
+    port.pauses += whole
+    port.paused_ps += int((1 - open_share) * w.fluid.tick_ps)
+    user = w.live_hops[fluid.first_hop + w.fluid.ticks % fluid.live_hops]
+    w.qps[w.streams[user.stream].qp].pauses += whole
+
+
+@inlined
+def data_capacity(w: World, port: Port, fluid: FluidPort, from_ps: float, demand: float) -> float:
+    """From `from_ps` to the tick's end. PFC holds what the far switch keeps near its threshold."""
+    packet_bytes, fluid.packet_bytes = port.sent_bytes - fluid.packet_bytes, port.sent_bytes
+    capacity = max(0.0, fluid.capacity - fluid.ack_load - packet_bytes)
+    capacity *= (w.run.now_ps - from_ps) * w.fluid.ticks_per_ps
+    if fluid.held > CRUMB_BYTES:
+        drained = fluid.output - (fluid.held - fluid.held_before)
+        allowed = max(0.0, drained + PFC_GAIN * (pause_threshold_bytes(w, port) - fluid.held))
+        if allowed < min(capacity, demand):
+            _count_pauses(w, port, fluid, allowed / capacity)
+            capacity = allowed
+    fluid.held_before = fluid.held
+    return capacity

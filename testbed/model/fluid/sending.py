@@ -1,0 +1,46 @@
+"""A stream's sender: pacing and the window, between two changes of either."""
+
+import math
+
+from testbed.jit.compiler import inlined
+from testbed.model.fluid.tables import Stream
+from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
+from testbed.model.tables import QueuePair, World
+
+
+@inlined
+def paced_speed(stream: Stream, qp: QueuePair) -> float:
+    """Payload a picosecond."""
+    paced = qp.flow.rate_gbps * stream.payload_share * (1 / PS_PER_BYTE_AT_1_GBPS)
+    return min(paced, stream.top_speed)
+
+
+@inlined
+def window_bytes(w: World, qp: QueuePair) -> float:
+    """A packet may leave while any of the window is free, so it holds whole packets."""
+    if qp.flow.window_bytes > 1e15:
+        return 1e15
+    return float(math.ceil(qp.flow.window_bytes / w.run.payload_bytes) * w.run.payload_bytes)
+
+
+@inlined
+def send_until(w: World, stream: Stream, qp: QueuePair, until_ps: float, acked: float) -> None:
+    """`acked` is the position whose ACK reaches the sender at that time."""
+    from_ps, start = stream.clock_ps, stream.sent
+    if until_ps <= from_ps or start >= qp.posted_bytes:
+        return
+    speed = paced_speed(stream, qp)
+    posted_by_now = stream.late_from + speed * max(0.0, until_ps - stream.late_ps)
+    end = min(start + speed * (until_ps - from_ps), posted_by_now, acked + window_bytes(w, qp))
+    stream.clock_ps, stream.speed = until_ps, speed
+    last = max(start, stream.last_packet)
+    if end > last or start > stream.last_packet:
+        # Once begun, a packet leaves at the line rate. For the last one, that ends the message.
+        last_ps = from_ps
+        if last > start:
+            last_ps += (until_ps - from_ps) * (last - start) / (end - start)
+        end = last + stream.top_speed * (until_ps - last_ps)
+        if min(end, stream.send_limit) >= qp.posted_bytes:
+            stream.end_ps = last_ps + (qp.posted_bytes - last) / stream.top_speed
+            stream.clock_ps = last_ps + (qp.posted_bytes - last) / speed
+    stream.sent = max(start, min(end, stream.send_limit, float(qp.posted_bytes)))
