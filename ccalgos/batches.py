@@ -1,9 +1,12 @@
-"""Helpers for late timers, and for feedback that stands for many ACKs."""
+"""Helpers for late timers, and for feedback that stands for many ACKs.
 
-import math
+Fast-forward ends a batch at the ACK that ends a round trip or carries a mark. Only a flow at rest,
+with no queue and no mark on its path, gets several round trips in one batch.
+"""
+
 from typing import Protocol
 
-from ccalgos.interface import BYTES_PER_US_PER_GBPS, Feedback, Flow
+from ccalgos.interface import Feedback, Flow
 
 # Clocks count picoseconds, so times closer than one are the same instant.
 SAME_INSTANT_US = 0.9e-6
@@ -34,17 +37,8 @@ def is_batch(flow: Flow, feedback: Feedback) -> bool:
 
 
 def flight_bytes(flow: Flow, feedback: Feedback) -> int:
-    """The payload in flight just after each of the ACKs that this feedback stands for."""
-    in_flight = max(0, flow.sent_bytes - flow.acked_bytes)
-    if not is_batch(flow, feedback) or (in_flight and feedback.elapsed_us < 2 * feedback.rtt_us):
-        return in_flight
-    # The sender may have run out of data since, so what is in flight now can be too little.
-    if in_flight == 0 or feedback.elapsed_us <= 0.0:
-        paced = flow.rate_gbps * BYTES_PER_US_PER_GBPS * feedback.rtt_us
-        per_rtt = min(paced, flow.window_bytes)
-    else:
-        per_rtt = feedback.acked_bytes * feedback.rtt_us / feedback.elapsed_us
-    return max(in_flight, math.floor(per_rtt) - flow.payload_bytes)
+    """The payload in flight just after this feedback."""
+    return max(0, flow.sent_bytes - flow.acked_bytes)
 
 
 def finish_rounds(flow: Flow, state: CountsRounds, feedback: Feedback) -> int:
@@ -52,8 +46,11 @@ def finish_rounds(flow: Flow, state: CountsRounds, feedback: Feedback) -> int:
     if flow.acked_bytes <= state.round_end_bytes or feedback.acked_bytes == 0:
         return 0
     in_flight = flight_bytes(flow, feedback)
-    round_bytes = in_flight + flow.payload_bytes
     past_end = min(flow.acked_bytes - state.round_end_bytes, feedback.acked_bytes)
-    after_first = max(0, past_end - flow.payload_bytes)
-    state.round_end_bytes = flow.acked_bytes + in_flight - after_first % round_bytes
+    after_first = past_end - flow.payload_bytes
+    state.round_end_bytes = flow.acked_bytes + in_flight
+    if after_first <= 0 or feedback.elapsed_us <= feedback.rtt_us:
+        return 1
+    round_bytes = in_flight + flow.payload_bytes
+    state.round_end_bytes -= after_first % round_bytes
     return 1 + after_first // round_bytes

@@ -4,9 +4,9 @@ Marks come back on ACKs and only set flags, which periodic timers act on. There 
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from ccalgos.batches import decayed, is_batch, is_due, periods_due
+from ccalgos.batches import decayed, is_due, periods_due
 from ccalgos.dcqcn import Sender, approach_target, stage_gain
 from ccalgos.interface import Feedback, Flow, Signals, after_cut
 from ccalgos.mlcc import DCQCN_LINE
@@ -17,7 +17,6 @@ SIGNALS = Signals(ecn_echo=True)
 MLCC_LINE = DCQCN_LINE
 
 DECREASE_LAG_US = 0.001  # so that a decrease follows the alpha update of the same period
-LEHMER_MULTIPLIER, LEHMER_MODULUS = 48_271, 2**31 - 1
 
 
 class Params(EcnParameters):
@@ -52,90 +51,36 @@ class Params(EcnParameters):
 
 
 @dataclass(slots=True)
-class Flagged(Sender):
+class State(Sender):
     marked_for_alpha: bool = False
     marked_for_decrease: bool = False
-
-
-@dataclass(slots=True)
-class State(Flagged):
     decrease_due_us: float = 0.0  # brought up to date only when a mark arrives
-    # From before any timers that ran since the last feedback. A batch goes back to it, because
-    # its marks arrived between those timers.
-    has_saved: bool = False
-    saved_rate_gbps: float = 0.0
-    saved: Flagged = field(default_factory=Flagged)
-    random: int = 0
 
 
 def start(flow: Flow, state: State, params: Params) -> None:
     state.target_gbps = flow.rate_gbps
     state.alpha = 1.0
     state.alpha_due_us = state.decrease_due_us = state.increase_due_us = math.inf
-    state.random = LEHMER_MULTIPLIER
-
-
-def on_timer(flow: Flow, state: State, params: Params) -> None:
-    if not state.has_saved:
-        state.has_saved = True
-        state.saved_rate_gbps = flow.rate_gbps
-        _copy(state.saved, state)
-    _run_timers(flow, state, params, flow.now_us)
 
 
 def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
-    if feedback.marked_bytes > 0:
-        if is_batch(flow, feedback):
-            _replay_marks(flow, state, params, feedback)
-        else:
-            _on_mark(flow, state, params, flow.now_us)
-    state.has_saved = False
-
-
-def _replay_marks(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
-    """Scatter a batch's marks at random, as switches do. Even spacing would cut too often."""
-    if state.has_saved:
-        flow.rate_gbps = state.saved_rate_gbps
-        _copy(state, state.saved)
-    marks = math.ceil(feedback.marked_bytes / flow.payload_bytes)
-    # With four marks a period, 98% of the periods have one, and more would change little.
-    shortest_us = min(params.alpha_timer_us, params.decrease_timer_us)
-    marks = min(marks, 1 + int(4 * feedback.elapsed_us / shortest_us))
-    ago_us = feedback.elapsed_us
-    for left in range(marks, 0, -1):
-        state.random = state.random * LEHMER_MULTIPLIER % LEHMER_MODULUS
-        ago_us *= (state.random / LEHMER_MODULUS) ** (1.0 / left)  # the earliest of those left
-        _run_timers(flow, state, params, flow.now_us - ago_us)
-        _on_mark(flow, state, params, flow.now_us - ago_us)
-    _run_timers(flow, state, params, flow.now_us)
-
-
-def _copy(into: Flagged, source: Flagged) -> None:
-    into.target_gbps = source.target_gbps
-    into.alpha = source.alpha
-    into.alpha_due_us = source.alpha_due_us
-    into.increase_due_us = source.increase_due_us
-    into.timer_stage = source.timer_stage
-    into.marked_for_alpha = source.marked_for_alpha
-    into.marked_for_decrease = source.marked_for_decrease
-
-
-def _on_mark(flow: Flow, state: State, params: Params, at_us: float) -> None:
+    if feedback.marked_bytes == 0:
+        return
     if state.alpha_due_us == math.inf:
         # The first mark starts the timers and does not count toward alpha.
-        state.alpha_due_us = at_us + params.alpha_timer_us
-        state.decrease_due_us = at_us + params.decrease_timer_us + DECREASE_LAG_US
+        state.alpha_due_us = flow.now_us + params.alpha_timer_us
+        state.decrease_due_us = flow.now_us + params.decrease_timer_us + DECREASE_LAG_US
     else:
-        _update_alpha(state, params, at_us)
+        _update_alpha(state, params, flow.now_us)
         state.marked_for_alpha = True
-        periods = periods_due(state.decrease_due_us, params.decrease_timer_us, at_us)
+        periods = periods_due(state.decrease_due_us, params.decrease_timer_us, flow.now_us)
         state.decrease_due_us += periods * params.decrease_timer_us
     state.marked_for_decrease = True
     _set_timer(flow, state)
 
 
-def _run_timers(flow: Flow, state: State, params: Params, until_us: float) -> None:
-    if state.marked_for_decrease and is_due(state.decrease_due_us, until_us):
+def on_timer(flow: Flow, state: State, params: Params) -> None:
+    if state.marked_for_decrease and is_due(state.decrease_due_us, flow.now_us):
         # An increase due at the same instant comes first, as in the simulator.
         _increase(flow, state, params, state.decrease_due_us)
         _update_alpha(state, params, state.decrease_due_us)
@@ -145,8 +90,8 @@ def _run_timers(flow: Flow, state: State, params: Params, until_us: float) -> No
         state.timer_stage = 0
         state.marked_for_decrease = False
         state.increase_due_us = state.decrease_due_us + params.increase_timer_us
-    _increase(flow, state, params, until_us)
-    _update_alpha(state, params, until_us)
+    _increase(flow, state, params, flow.now_us)
+    _update_alpha(state, params, flow.now_us)
     _set_timer(flow, state)
 
 

@@ -1,10 +1,9 @@
 """DCTCP (RFC 8257): Reno's window, cut in proportion to the share of marked bytes."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 from ccalgos import reno
-from ccalgos.batches import flight_bytes, is_batch
+from ccalgos.batches import decayed, finish_rounds, flight_bytes
 from ccalgos.interface import Feedback, Flow, Signals
 from ccalgos.parameters import HPCC_SIMULATOR, EcnParameters, ecn_kmax, ecn_kmin, ecn_pmax, param
 from ccalgos.reno import cut_window, grow, on_loss
@@ -23,11 +22,6 @@ class Params(MarkingParams, reno.Params):
     pass
 
 
-class CutsOncePerRound(Protocol):
-    round_end_bytes: int
-    recovery_end_bytes: int
-
-
 @dataclass(slots=True)
 class State(reno.State):
     alpha: float = 0.0
@@ -42,45 +36,19 @@ def start(flow: Flow, state: State, params: Params) -> None:
 
 
 def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
-    in_flight = flight_bytes(flow, feedback)
-    position = flow.acked_bytes - feedback.acked_bytes
-    while position < flow.acked_bytes:
-        acked, marked = next_slice(flow, state, feedback, position)
-        position += acked
-        state.round_acked_bytes += acked
-        state.round_marked_bytes += marked
-        if position > state.round_end_bytes:
-            share = state.round_marked_bytes / state.round_acked_bytes
-            state.alpha += params.g * (share - state.alpha)
-            state.round_end_bytes = position + in_flight
-            state.round_acked_bytes = state.round_marked_bytes = 0
-        grow(flow, state, acked - marked, in_flight)
-        if marked > 0 and position > state.recovery_end_bytes:
-            cut_window(flow, state, state.alpha / 2, position + in_flight)
+    if feedback.acked_bytes > 0:
+        _on_acks(flow, state, params, feedback)
     if feedback.lost:
         on_loss(flow, state, feedback, 0.5)
 
 
-def next_slice(
-    flow: Flow, state: CutsOncePerRound, feedback: Feedback, position: int
-) -> tuple[int, int]:
-    """The bytes acknowledged and marked from `position` to the next ACK that decides something.
-
-    That ACK ends a round or a recovery, or brings a mark that may cut. Marks are evenly spread.
-    """
-    if not is_batch(flow, feedback):
-        return feedback.acked_bytes, feedback.marked_bytes
-    first = flow.acked_bytes - feedback.acked_bytes
-    stop = min(flow.acked_bytes, max(position, state.round_end_bytes) + flow.payload_bytes)
-    if feedback.marked_bytes == 0:
-        return stop - position, 0
-    marks = max(1, round(feedback.marked_bytes / flow.payload_bytes))
-    spacing = feedback.acked_bytes / marks
-    passed = int((position - first) / spacing + 0.499)
-    if position < state.recovery_end_bytes:
-        stop = min(stop, state.recovery_end_bytes)
-    else:
-        next_mark = first + int((passed + 0.502) * spacing) + 1
-        stop = min(stop, max(next_mark, position + flow.payload_bytes))
-    new_marks = int((stop - first) / spacing + 0.499) - passed
-    return stop - position, min(stop - position, new_marks * flow.payload_bytes)
+def _on_acks(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
+    state.round_acked_bytes += feedback.acked_bytes
+    state.round_marked_bytes += feedback.marked_bytes
+    if rounds := finish_rounds(flow, state, feedback):
+        share = state.round_marked_bytes / state.round_acked_bytes
+        state.alpha = decayed(state.alpha + params.g * (share - state.alpha), params.g, rounds - 1)
+        state.round_acked_bytes = state.round_marked_bytes = 0
+    grow(flow, state, feedback.acked_bytes - feedback.marked_bytes, flight_bytes(flow, feedback))
+    if feedback.marked_bytes > 0 and flow.acked_bytes > state.recovery_end_bytes:
+        cut_window(flow, state, state.alpha / 2, flow.sent_bytes)

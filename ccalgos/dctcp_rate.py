@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from ccalgos import dctcp
-from ccalgos.batches import flight_bytes
-from ccalgos.dctcp import MarkingParams, next_slice
+from ccalgos.batches import finish_rounds, flight_bytes
+from ccalgos.dctcp import MarkingParams
 from ccalgos.interface import Feedback, Flow, after_cut
 from ccalgos.parameters import HPCC_SIMULATOR, min_rate, param, per_100g
 from ccalgos.rates import bounded, set_rate_and_window
@@ -36,32 +36,24 @@ def start(flow: Flow, state: State, params: Params) -> None:
 
 
 def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
-    in_flight = flight_bytes(flow, feedback)
-    position = flow.acked_bytes - feedback.acked_bytes
-    rate_gbps = flow.rate_gbps
-    while position < flow.acked_bytes:
-        acked, marked = next_slice(flow, state, feedback, position)
-        position += acked
-        if marked > 0:
-            state.marked_packets += math.ceil(marked / flow.payload_bytes)
-        new_round = position > state.round_end_bytes
-        if new_round:
-            _finish_round(flow, state, params, position, in_flight)
-        if position <= state.recovery_end_bytes:
-            continue
-        if marked > 0:
-            rate_gbps *= after_cut(flow, state.alpha / 2)
-            state.recovery_end_bytes = position + in_flight
-        elif new_round:
-            rate_gbps += flow.increase_gain * params.rate_ai_mbps / 1000
-        rate_gbps = bounded(flow, params, rate_gbps)
-    set_rate_and_window(flow, rate_gbps)
+    if feedback.acked_bytes == 0:
+        return
+    state.marked_packets += math.ceil(feedback.marked_bytes / flow.payload_bytes)
+    rounds = finish_rounds(flow, state, feedback)
+    for _ in range(rounds):
+        _update_alpha(flow, state, params, flight_bytes(flow, feedback))
+    if flow.acked_bytes <= state.recovery_end_bytes:
+        return
+    rate_gbps = flow.rate_gbps + rounds * flow.increase_gain * params.rate_ai_mbps / 1000
+    if feedback.marked_bytes > 0:
+        rate_gbps = flow.rate_gbps * after_cut(flow, state.alpha / 2)
+        state.recovery_end_bytes = flow.sent_bytes
+    set_rate_and_window(flow, bounded(flow, params, rate_gbps))
 
 
-def _finish_round(flow: Flow, state: State, params: Params, position: int, in_flight: int) -> None:
-    state.round_end_bytes = position + in_flight
+def _update_alpha(flow: Flow, state: State, params: Params, in_flight: int) -> None:
     if state.round_packets == 0:
-        state.round_packets = state.round_end_bytes // flow.payload_bytes + 1
+        state.round_packets = flow.sent_bytes // flow.payload_bytes + 1
         return
     state.alpha += params.g * (min(1.0, state.marked_packets / state.round_packets) - state.alpha)
     state.marked_packets = 0

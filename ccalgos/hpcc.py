@@ -20,7 +20,6 @@ SIGNALS = Signals(telemetry=True)
 MLCC_LINE = (7.75, 0.25)
 
 MIN_UTILISATION = 1e-9  # it is a divisor
-MAX_SETTLING_ERROR = 0.05  # a larger departure is a transient, which one round corrects
 
 
 class Params(Parameters):
@@ -42,7 +41,6 @@ class State:
     round_end_bytes: int = 0
     reference_gbps: float = 0.0  # Wc / T, committed once a round trip
     utilisation: float = 0.0
-    settled_utilisation: float = 0.0
     stage: int = 0
     drained: bool = False  # nothing was in flight after the previous ACK
     hops: int = 0
@@ -54,7 +52,6 @@ class State:
 def start(flow: Flow, state: State, params: Params) -> None:
     state.reference_gbps = flow.line_rate_gbps
     state.utilisation = 1.0
-    state.settled_utilisation = params.eta
     set_rate_and_window(flow, flow.line_rate_gbps)
 
 
@@ -72,8 +69,6 @@ def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) ->
     additive = state.utilisation < params.eta and state.stage < params.max_stage
     utilisation = params.eta if additive else state.utilisation
     rate_gbps = _next_rate(flow, params, state.reference_gbps, utilisation)
-    if rounds > 1:
-        rate_gbps = _further_rounds(flow, state, params, rate_gbps, rounds)
     if rounds > 0:
         state.reference_gbps = rate_gbps
         state.stage = state.stage + rounds if additive else 0
@@ -113,19 +108,3 @@ def _next_rate(flow: Flow, params: Params, rate_gbps: float, utilisation: float)
         factor = after_cut(flow, 1.0 - factor)
     step_gbps = flow.increase_gain * params.rate_ai_mbps / 1000
     return bounded(flow, params, rate_gbps * factor + step_gbps)
-
-
-def _further_rounds(
-    flow: Flow, state: State, params: Params, rate_gbps: float, rounds: int
-) -> float:
-    """The rate after a batch's remaining rounds.
-
-    One round already corrects the measured load, so repeating it would overshoot without bound.
-    The rest use a slow average of the load, which moves shares at their true speed and is stable.
-    """
-    error = state.utilisation - state.settled_utilisation
-    error = min(MAX_SETTLING_ERROR, max(-MAX_SETTLING_ERROR, error))
-    state.settled_utilisation = max(params.eta, state.settled_utilisation + error / (2 * rounds))
-    for _ in range(rounds - 1):
-        rate_gbps = _next_rate(flow, params, rate_gbps, state.settled_utilisation)
-    return rate_gbps

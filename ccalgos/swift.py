@@ -7,7 +7,7 @@ paper's base and per-hop terms.
 import math
 from dataclasses import dataclass
 
-from ccalgos.batches import flight_bytes, periods_due
+from ccalgos.batches import flight_bytes, is_due
 from ccalgos.interface import BYTES_PER_US_PER_GBPS, Feedback, Flow, Signals, after_cut
 from ccalgos.parameters import OURS, Parameters, param
 from ccalgos.reno import additive, raise_window, set_window
@@ -69,7 +69,7 @@ def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) ->
         if state.timeouts >= params.reset_timeouts:
             set_window(flow, state, params.min_window_packets)
         elif flow.now_us >= state.last_cut_us + state.rtt_us:
-            _cut(flow, state, params, params.max_mdf, flow.now_us)
+            _cut(flow, state, params, params.max_mdf)
     flow.rate_gbps = flow.line_rate_gbps
     if state.cwnd < 1.0:
         paced_gbps = flow.window_bytes / (state.rtt_us * BYTES_PER_US_PER_GBPS)
@@ -94,19 +94,14 @@ def _on_acks(flow: Flow, state: State, params: Params, feedback: Feedback) -> No
             acks -= first
         cwnd += additive(max(1.0, cwnd), step, acks) - max(1.0, cwnd)
         raise_window(flow, state, cwnd, flight_bytes(flow, feedback))
-        return
-    # At most one cut per RTT, from the time of the batch's first ACK.
-    first_ack_us = flow.now_us - feedback.elapsed_us * (1.0 - 1.0 / max(1.0, acks))
-    due_us = max(first_ack_us, state.last_cut_us + state.rtt_us)
-    for index in range(min(periods_due(due_us, state.rtt_us, flow.now_us), math.ceil(acks))):
-        excess_us = state.rtt_us - target_us(flow, state, params)  # each cut raises the target
-        cut = min(params.max_mdf, params.beta * excess_us / state.rtt_us)
-        _cut(flow, state, params, cut, due_us + index * state.rtt_us)
+    elif is_due(state.last_cut_us + state.rtt_us, flow.now_us):
+        excess_us = state.rtt_us - target_us(flow, state, params)
+        _cut(flow, state, params, min(params.max_mdf, params.beta * excess_us / state.rtt_us))
 
 
-def _cut(flow: Flow, state: State, params: Params, cut: float, at_us: float) -> None:
+def _cut(flow: Flow, state: State, params: Params, cut: float) -> None:
     cwnd = max(params.min_window_packets, state.cwnd * after_cut(flow, cut))
     # Only a real fall restarts the wait. The printed test would let a blocked cut restart it.
     if cwnd < state.cwnd:
-        state.last_cut_us = at_us
+        state.last_cut_us = flow.now_us
         set_window(flow, state, cwnd)

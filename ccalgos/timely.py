@@ -48,8 +48,8 @@ class State:
 
 
 def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
-    for rounds_left in range(count_updates(flow, state, feedback), 0, -1):
-        gradient = take_sample(state, params, feedback, rounds_left)
+    for _ in range(count_updates(flow, state, feedback)):
+        gradient = take_sample(state, params, feedback)
         rtt_us = state.rtt_ns / 1000
         if rtt_us < params.t_low_us or (rtt_us <= params.t_high_us and gradient <= 0.0):
             hyper = state.increases >= params.hyper_after
@@ -72,11 +72,9 @@ def count_updates(flow: Flow, state: State, feedback: Feedback) -> int:
     return rounds
 
 
-def take_sample(
-    state: State, params: GradientParams, feedback: Feedback, rounds_left: int
-) -> float:
-    """Record one round's RTT and return the gradient. Across a batch, the RTT moves evenly."""
-    change_ns = round((1000 * feedback.rtt_us - state.rtt_ns) / rounds_left)
+def take_sample(state: State, params: GradientParams, feedback: Feedback) -> float:
+    """Record one round's RTT and return the gradient."""
+    change_ns = round(1000 * feedback.rtt_us - state.rtt_ns)
     state.rtt_ns += change_ns
     state.rtt_diff_ns = (1.0 - params.ewma_gain) * state.rtt_diff_ns + params.ewma_gain * change_ns
     return state.rtt_diff_ns / (1000 * params.min_rtt_us)

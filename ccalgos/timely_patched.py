@@ -18,8 +18,8 @@ class Params(GradientParams):
 
 def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
     step_gbps = flow.increase_gain * params.rate_ai_mbps / 1000
-    for rounds_left in range(count_updates(flow, state, feedback), 0, -1):
-        gradient = take_sample(state, params, feedback, rounds_left)
+    for _ in range(count_updates(flow, state, feedback)):
+        gradient = take_sample(state, params, feedback)
         rtt_us = state.rtt_ns / 1000
         if rtt_us < params.t_low_us:
             weight, excess = 0.0, 0.0

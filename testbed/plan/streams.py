@@ -20,7 +20,7 @@ PACKET_EFFECTS = {
     "queue_packets": 0.6,
     "queue_noise": 8.0,
     "busiest_hop_spread": 1.25,
-    "x0": 0.7,
+    "x0": 0.0,
     "x1": 0,
     "x2": 0,
     "x3": 0,
@@ -62,7 +62,7 @@ def write_streams(
     streams["wire_factor"] = 1 + controls["header_bytes"] / plan.settings.network.payload_bytes
     streams["payload_share"] = 1 / streams["wire_factor"]
     streams["line_bytes"] = bytes_in(tick_ps, own["flow"]["line_rate_gbps"])
-    streams["send_limit"] = streams["late_from"] = np.inf
+    streams["late_from"] = np.inf
     _write_listening(plan, own)
 
     hops = world.allocate("stream_hops", int(lengths.sum()))

@@ -34,6 +34,7 @@ def _set_limit(w: World, stream: Stream) -> None:
             stream.own_share = 1 / fluid.capacity
             stream.ack_share = fluid.ack_load * stream.own_share
     stream.top_speed = stream.limit * stream.payload_share * w.fluid.ticks_per_ps
+    stream.send_limit = stream.sent + stream.limit * stream.payload_share
 
 
 @compiled

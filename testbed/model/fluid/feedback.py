@@ -12,7 +12,7 @@ from testbed.jit.controllers import make_jitable
 from testbed.model.control import blank_feedback, catch_up, deliver_feedback
 from testbed.model.fluid.departures import between, departure_row, position_at
 from testbed.model.fluid.packet_effects import noisy_wait_ps
-from testbed.model.fluid.sending import send_until, window_bytes
+from testbed.model.fluid.sending import paced_speed, repace, send_until, window_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, Departure, Stream
 from testbed.model.randomness import uniform
 from testbed.model.tables import NEVER, PS_PER_US, QueuePair, World
@@ -64,8 +64,9 @@ def _report(w: World, stream: Stream, qp: QueuePair) -> None:
     feedback.rtt_us = (stream.round_trip_ps + wait_ps) * (1 / PS_PER_US)
     if stream.telemetry:
         _add_telemetry(w, stream, qp)
-    rate_gbps, window = flow.rate_gbps, flow.window_bytes
+    rate_gbps, window, speed = flow.rate_gbps, flow.window_bytes, paced_speed(stream, qp)
     deliver_feedback(w, stream.qp, max(qp.last_feedback_ps, int(stream.heard_ps)))
+    repace(w, stream, qp, speed)
     rounds = batches.finish_rounds(flow, stream, feedback)
     moved = abs(flow.rate_gbps - rate_gbps) > STEADY_CHANGE * rate_gbps
     if moved or abs(flow.window_bytes - window) > STEADY_CHANGE * window:
@@ -84,7 +85,9 @@ def _receive_cnp(w: World, stream: Stream, qp: QueuePair, acked: float) -> None:
     qp.next_cnp_ps, qp.cnp_due_ps = at_ps + w.controls[qp.control].cnp_interval_ps, NEVER
     blank_feedback(w)
     w.feedback.cnps = 1
+    speed = paced_speed(stream, qp)
     deliver_feedback(w, stream.qp, at_ps)
+    repace(w, stream, qp, speed)
     stream.quiet_ps = stream.quiet_until_ps = 0.0
 
 
@@ -99,7 +102,10 @@ def _mark(w: World, stream: Stream, qp: QueuePair, at_ps: float) -> None:
 
 
 @inlined
-def _is_calm(stream: Stream, departure: Departure) -> bool:
+def _is_calm(w: World, stream: Stream, qp: QueuePair, departure: Departure) -> bool:
+    """Whether its ACKs are all alike, with as much in flight at each."""
+    if qp.posted_bytes - stream.sent_before < stream.speed * w.fluid.tick_ps:
+        return False
     signals = departure.start_wait_ps + departure.end_wait_ps + departure.mark_hazard
     return signals == 0 and (stream.alone or not stream.telemetry)
 
@@ -108,7 +114,7 @@ def _is_calm(stream: Stream, departure: Departure) -> bool:
 def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached: float) -> None:
     """A packet's ACK follows its first byte. This takes those up to the position `reached`."""
     flow, payload = qp.flow, w.run.payload_bytes
-    if not _is_calm(stream, departure):
+    if not _is_calm(w, stream, qp, departure):
         if stream.quiet_until_ps > 0 and stream.heard > flow.acked_bytes:
             _report(w, stream, qp)
         stream.quiet_ps = stream.quiet_until_ps = 0.0
@@ -125,6 +131,10 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
         elif stream.quiet_until_ps == 0:
             to_round_end = int(max(0.0, stream.round_end_bytes - stream.heard) * per_payload) + 1
             must_report, acks = to_round_end <= acks, min(acks, to_round_end)
+        if w.fluid.effects.x1 > 0 and stream.quiet_until_ps == 0:
+            due = between(departure.start, departure.end, (qp.last_feedback_ps + w.fluid.effects.x1 * w.fluid.tick_ps - first_ps) / span_ps)
+            to_timer = math.ceil(max(0.0, due - stream.heard) * per_payload) + 1
+            must_report, acks = must_report or to_timer <= acks, min(acks, to_timer)
         timer_ps = flow.timer_us * PS_PER_US
         if timer_ps < first_ps + span_ps:
             due = between(departure.start, departure.end, (timer_ps - first_ps) / span_ps)

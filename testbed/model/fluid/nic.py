@@ -62,7 +62,7 @@ def share_nic(w: World, port_id: int) -> None:
     for index in range(first, end):
         stream = w.streams[w.live_hops[index].stream]
         allowed = min(stream.moving, share) if is_full else stream.moving + share
-        stream.send_limit = stream.sent + allowed * stream.payload_share
+        stream.send_limit = min(stream.send_limit, stream.sent + allowed * stream.payload_share)
         if is_full and stream.moving > share > 0:
             speed = share * stream.payload_share / (w.run.now_ps - stream.start_ps)
             stream.top_speed = min(stream.top_speed, speed)

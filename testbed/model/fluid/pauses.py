@@ -3,6 +3,7 @@
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort
 from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
+from testbed.model.randomness import port_uniform
 from testbed.model.tables import Port, World
 
 PFC_GAIN = 0.5  # of the distance to the threshold, per tick; ports share it, so 1 would overshoot
@@ -15,12 +16,16 @@ def pause_threshold_bytes(w: World, port: Port) -> float:
     return w.run.reserve_bytes + (int(free) >> port.threshold_shift)
 
 
+@inlined
+def _swing_bytes(w: World, port: Port) -> float:
+    """The far switch's share swings round its threshold, since pauses take a round trip."""
+    return 2 * port.delay_ps * port.rate_gbps / PS_PER_BYTE_AT_1_GBPS + w.run.resume_offset_bytes
+
+
 @compiled
 def _count_pauses(w: World, port: Port, fluid: FluidPort, open_share: float) -> None:
-    """An estimate: the far switch's share swings round its threshold, a round trip each way."""
-    swing_ps = 2.0 * port.delay_ps
-    swing_ps += w.run.resume_offset_bytes * PS_PER_BYTE_AT_1_GBPS / port.rate_gbps
-    fluid.pauses += w.fluid.tick_ps * open_share * (1 - open_share) / swing_ps
+    """An estimate: one pause for each swing."""
+    fluid.pauses += fluid.capacity * open_share * (1 - open_share) / _swing_bytes(w, port)
     whole = int(fluid.pauses)
     fluid.pauses -= whole
     port.pauses += whole
@@ -37,7 +42,10 @@ def data_capacity(w: World, port: Port, fluid: FluidPort, from_ps: float, demand
     capacity *= (w.run.now_ps - from_ps) * w.fluid.ticks_per_ps
     if fluid.held > CRUMB_BYTES:
         drained = fluid.output - (fluid.held - fluid.held_before)
-        allowed = max(0.0, drained + PFC_GAIN * (pause_threshold_bytes(w, port) - fluid.held))
+        room = pause_threshold_bytes(w, port) - fluid.held
+        if drained + PFC_GAIN * room < capacity:  # at any moment, it is somewhere in its swing
+            room += _swing_bytes(w, port) * (port_uniform(port) - 0.5)
+        allowed = max(0.0, drained + PFC_GAIN * room)
         if allowed < min(capacity, demand):
             _count_pauses(w, port, fluid, allowed / capacity)
             capacity = allowed

@@ -34,7 +34,10 @@ def _join_queue(w: World, port_id: int, arrived: float, from_ps: float, until_ps
     if arrived == 0:
         return slot
     is_long = w.queue_slices[port_id * QUEUE_SLICES + slot].size * QUEUE_SLICES > 2 * fluid.backlog
-    is_new = fluid.slices < 2 or (is_long and fluid.slices < QUEUE_SLICES)
+    # A message's last bytes must not wait for those that came after them.
+    is_closed = is_long or (fluid.message_ended and 4 * fluid.slices < 3 * QUEUE_SLICES)
+    is_new = fluid.slices < 2 or (is_closed and fluid.slices < QUEUE_SLICES)
+    fluid.message_ended = False
     slot = (slot + is_new) & (QUEUE_SLICES - 1)
     newest = w.queue_slices[port_id * QUEUE_SLICES + slot]
     if is_new:
@@ -72,10 +75,8 @@ def _pass_queue(
     port, fluid = w.ports[port_id], w.fluid_ports[port_id]
     now_ps, before, oldest = w.run.now_ps, fluid.backlog, fluid.oldest_slice
     first_slice = port_id * QUEUE_SLICES
-    # When the bytes that were here before will have left, and how long the last of them waited.
-    cleared_ps = min(now_ps, w.fluid.tick_start_ps + w.fluid.tick_ps * before / max(1.0, capacity))
-    last = w.queue_slices[first_slice + ((oldest + fluid.slices - 1) & (QUEUE_SLICES - 1))]
-    cleared_wait_ps = max(0.0, cleared_ps - last.end_ps)
+    busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
+    ps_per_byte = (now_ps - busy_from_ps) / max(1.0, capacity)
     newest = _join_queue(w, port_id, arrived, from_ps, until_ps)
     whole, part, done, wait_ps = 0, 0.0, 0.0, 0.0
     while whole < fluid.slices:
@@ -87,6 +88,7 @@ def _pass_queue(
             wait_ps = now_ps - between(head.start_ps, head.end_ps, done)
             break
         capacity = max(0.0, capacity - head.left)
+        head.left_ps = max(busy_from_ps, now_ps - capacity * ps_per_byte)
         whole += 1
     fluid.slices -= whole
     head_slot = (oldest + whole) & (QUEUE_SLICES - 1)
@@ -106,17 +108,21 @@ def _pass_queue(
         if stream.moving == 0 and hop.backlog == 0:
             stream.wait_ps += wait_ps
             continue
-        had_backlog, ends_early = hop.backlog > 0, stream.moving == 0 or stream.end_ps < now_ps
-        if not had_backlog:
+        if hop.backlog == 0:
             hop.upstream_wait_ps = stream.wait_ps
         if stream.moving > 0:
             share = w.slice_shares[ring + newest]
             share.size += stream.moving
-            share.wait_ps, share.mark_hazard = stream.wait_ps, stream.mark_hazard
-        leaving = marked = 0.0
+            share.end_ps, share.wait_ps = stream.end_ps, stream.wait_ps
+            share.mark_hazard = stream.mark_hazard
+            fluid.message_ended |= stream.end_ps < now_ps
+        leaving = marked = last_ps = last_wait_ps = 0.0
         for age in range(whole):
-            share = w.slice_shares[ring + ((oldest + age) & (QUEUE_SLICES - 1))]
+            slot = (oldest + age) & (QUEUE_SLICES - 1)
+            share, passed = w.slice_shares[ring + slot], w.queue_slices[first_slice + slot]
             if share.size > 0:
+                last_wait_ps = max(0.0, passed.left_ps - passed.end_ps)
+                last_ps = share.end_ps + last_wait_ps
                 leaving += share.size
                 marked += share.size * share.mark_hazard
                 share.size, hop.upstream_wait_ps = 0.0, share.wait_ps
@@ -130,11 +136,10 @@ def _pass_queue(
         _hold(w, hop, stream.moving - leaving)
         backlog += hop.backlog
         if hop.backlog > 0:
-            stream.end_ps = now_ps
-        elif had_backlog:
-            stream.end_ps = max(stream.end_ps, cleared_ps) if stream.moving > 0 else cleared_ps
-        is_drained = had_backlog and ends_early and fluid.slices == 0
-        stream.wait_ps += cleared_wait_ps if is_drained else wait_ps
+            stream.end_ps, last_wait_ps = now_ps, wait_ps
+        elif leaving > 0:
+            stream.end_ps = max(last_ps, w.fluid.tick_start_ps + 1)
+        stream.wait_ps += last_wait_ps
         stream.wait_variance += variance
         stream.moving = leaving
         stream.mark_hazard = marked / leaving if marked > 0 else 0.0

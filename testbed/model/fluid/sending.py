@@ -7,6 +7,8 @@ from testbed.model.fluid.tables import Stream
 from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
 from testbed.model.tables import QueuePair, World
 
+SLIGHT_CHANGE = 0.01
+
 
 @inlined
 def paced_speed(stream: Stream, qp: QueuePair) -> float:
@@ -21,6 +23,16 @@ def window_bytes(w: World, qp: QueuePair) -> float:
     if qp.flow.window_bytes > 1e15:
         return 1e15
     return float(math.ceil(qp.flow.window_bytes / w.run.payload_bytes) * w.run.payload_bytes)
+
+
+@inlined
+def repace(w: World, stream: Stream, qp: QueuePair, old_speed: float) -> None:
+    """A NIC times the next packet from the last one's start, so a new rate counts from there."""
+    speed = paced_speed(stream, qp)
+    if abs(speed - old_speed) < SLIGHT_CHANGE * speed or stream.sent >= qp.posted_bytes:
+        return
+    begun = (stream.sent - stream.heard) % w.run.payload_bytes
+    stream.clock_ps += max(begun / speed - begun / old_speed, (begun - w.run.payload_bytes) / speed)
 
 
 @inlined

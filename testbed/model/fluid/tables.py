@@ -172,6 +172,7 @@ class FluidPort:
     users: Int32
     oldest_slice: Int32
     slices: Int32
+    message_ended: bool  # in the newest slice
     on_nic: bool
     can_queue_alone: bool  # it can be slower than what feeds it, so even one stream may queue
 
@@ -183,11 +184,13 @@ class QueueSlice:
     left: float
     start_ps: float  # of their arrival
     end_ps: float
+    left_ps: float  # when the last of them left
 
 
 class SliceShare:
     """One stream's bytes in a queue slice, with the signals that they gathered before it."""
 
     size: float
+    end_ps: float  # when the last of them arrived
     wait_ps: float
     mark_hazard: float

@@ -21,7 +21,8 @@ def _begin(w: World, stream: Stream) -> None:
     """Make ready for the tick that starts now."""
     now_ps = w.run.now_ps
     stream.start_ps, stream.end_ps = now_ps, now_ps + w.fluid.tick_ps
-    stream.sent_before, stream.send_limit, stream.late_from = stream.sent, math.inf, math.inf
+    stream.sent_before, stream.late_from = stream.sent, math.inf
+    stream.send_limit = stream.sent + stream.limit * stream.payload_share
     stream.top_speed = stream.limit * stream.payload_share * w.fluid.ticks_per_ps
     stream.earlier_wait_ps = stream.wait_ps
     stream.wait_ps = stream.wait_variance = stream.mark_hazard = 0.0
