@@ -54,7 +54,10 @@ class _Candidates:
 
 
 def fast_forward(
-    plan: Plan, tapped_links: Collection[int], allowed: Collection[int] | None = None
+    plan: Plan,
+    tapped_links: Collection[int],
+    allowed: Collection[int] | None = None,
+    is_forced: bool = False,
 ) -> str | None:
     """Turn what it can into fluid, of the `allowed` queue pairs or of all.
 

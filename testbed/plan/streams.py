@@ -16,14 +16,13 @@ from testbed.plan.world import Plan
 
 QUIET_ROUND_TRIPS = 16  # a controller at rest on a calm path is called this seldom
 PACKET_EFFECTS = {
-    "rtt_noise": 1.0,
     "queue_packets": 0.6,
-    "queue_noise": 8.0,
-    "busiest_hop_spread": 1.25,
-    "x0": 0.0,
-    "x1": 0,
-    "x2": 0,
-    "x3": 0,
+    "queue_growth": 0.5,
+    "queue_noise": 0.15,
+    "drift_packets": 500.0,
+    "spread": 1.0,
+    "root_spread": 0.2,
+    "idle_spread": 0.5,
 }
 
 
@@ -120,8 +119,11 @@ def _write_delays(plan: Plan, controls: NDArray[Any]) -> None:
     # From the moment at which the NIC has sent a message's last byte.
     after_nic_ps = byte_ps - PS_PER_BYTE_AT_1_GBPS / ports["rate_gbps"][streams["first_hop"]]
     streams["one_way_ps"] = delay_ps + after_nic_ps * packet_bytes
-    # An ACK can also wait for half a packet on each link.
-    ticks = (round_trip_ps + byte_ps * packet_bytes).max() / world["fluid"]["tick_ps"]
+    # Waits for packets under way can lengthen a round trip by this much at most.
+    bunched = np.sqrt(np.bincount(hops["port"]).max())
+    ticks = (round_trip_ps + (1 + bunched / 2) * byte_ps * packet_bytes).max() / world["fluid"][
+        "tick_ps"
+    ]
     kept = world["fluid"]["departures_kept"] = 1 << math.ceil(math.log2(math.ceil(ticks) + 1))
     world.allocate("departures", len(streams) * kept)
 

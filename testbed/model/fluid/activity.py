@@ -1,8 +1,11 @@
 """Which streams are flowing, and at which ports they meet. Only those ports cost time."""
 
+import math
+
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.control import catch_up
 from testbed.model.events import TICK, set_timer
+from testbed.model.fluid.packet_effects import bunching, wait_variance
 from testbed.model.fluid.sending import paced_speed
 from testbed.model.fluid.tables import REVIEW_TICKS, Stream
 from testbed.model.link import count_data
@@ -130,17 +133,40 @@ def _count(w: World, stream: Stream) -> None:
             w.fluid_ports[hop.port].sent_bytes += wire_bytes
     ack_bytes = int(payload_bytes * w.controls[qp.control].ack_bytes / w.run.payload_bytes)
     ack_load = ack_bytes / REVIEW_TICKS
-    hop_id, ack_wait_ticks = qp.ack_hop, 0.0
+    hop_id = qp.ack_hop
     while hop_id != NONE:
         fluid = w.fluid_ports[w.hops[hop_id].port]
         hop_id = w.hops[hop_id].next
         fluid.ack_load += ack_load - stream.ack_load
         fluid.sent_bytes += ack_bytes
-        # An ACK waits for the data packet under way.
-        busy_share = min(1.0, max(0.0, fluid.data_load) / fluid.capacity)
-        ack_wait_ticks += busy_share * w.run.payload_bytes / (2 * fluid.capacity)
     stream.data_load, stream.ack_load = load, ack_load
-    stream.round_trip_ps = stream.idle_round_trip_ps + ack_wait_ticks * w.fluid.tick_ps
+
+
+@inlined
+def _time_path(w: World, stream: Stream) -> None:
+    """Where nothing queues, a packet or an ACK still waits for the packet under way."""
+    wait_ticks = variance = busy_before = 0.0
+    for index in range(stream.first_hop + 1, stream.first_hop + stream.hops):
+        fluid = w.fluid_ports[w.stream_hops[index].port]
+        busy = min(1.0, max(0.0, fluid.data_load - stream.data_load) / fluid.capacity)
+        packet_ticks = w.run.payload_bytes / fluid.capacity
+        joining = max(0.0, busy - busy_before)  # those that came by the same link are in line
+        packet_ticks *= bunching(joining, fluid.users - 1)
+        wait_ticks += joining * packet_ticks / 2
+        variance += wait_variance(joining) * packet_ticks**2
+        busy_before = busy
+    hop_id, busy_before = w.qps[stream.qp].ack_hop, 0.0
+    while hop_id != NONE:
+        fluid = w.fluid_ports[w.hops[hop_id].port]
+        hop_id = w.hops[hop_id].next
+        busy = min(1.0, max(0.0, fluid.data_load) / fluid.capacity)
+        packet_ticks = w.run.payload_bytes / fluid.capacity
+        # An ACK that has waited for a packet finds all of it ahead on the next link.
+        wait_ticks += (busy + min(busy, busy_before)) * packet_ticks / 2
+        variance += wait_variance(busy) * packet_ticks**2
+        busy_before = busy
+    stream.round_trip_ps = stream.idle_round_trip_ps + wait_ticks * w.fluid.tick_ps
+    stream.round_trip_noise_ps = math.sqrt(variance) * w.fluid.tick_ps
 
 
 @compiled
@@ -160,3 +186,4 @@ def review(w: World) -> None:
     fluid.live_streams = kept
     for index in range(kept):
         _set_limit(w, w.streams[w.live_streams[index]])
+        _time_path(w, w.streams[w.live_streams[index]])

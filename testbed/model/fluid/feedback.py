@@ -11,22 +11,14 @@ from testbed.jit.compiler import compiled, inlined
 from testbed.jit.controllers import make_jitable
 from testbed.model.control import blank_feedback, catch_up, deliver_feedback
 from testbed.model.fluid.departures import between, departure_row, position_at
-from testbed.model.fluid.packet_effects import noisy_wait_ps
+from testbed.model.fluid.packet_effects import draw, noise
 from testbed.model.fluid.sending import paced_speed, repace, send_until, window_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, Departure, Stream
-from testbed.model.randomness import uniform
 from testbed.model.tables import NEVER, PS_PER_US, QueuePair, World
 
 STEADY_CHANGE = 0.002  # of the rate and window, in one call
-LONGEST_BATCH_TICKS = 0.7
 
 make_jitable(batches)
-
-
-@inlined
-def draw(stream: Stream) -> float:
-    stream.random += 1
-    return uniform(0, stream.random)
 
 
 @inlined
@@ -58,10 +50,10 @@ def _report(w: World, stream: Stream, qp: QueuePair) -> None:
     feedback.acked_bytes = int(stream.heard) - flow.acked_bytes
     feedback.marked_bytes = min(feedback.acked_bytes, stream.marks * w.run.payload_bytes)
     stream.marks = 0
-    wait_ps = stream.heard_wait_ps
-    if stream.heard_variance > 0:
-        wait_ps = noisy_wait_ps(w, wait_ps, stream.heard_variance, draw(stream))
-    feedback.rtt_us = (stream.round_trip_ps + wait_ps) * (1 / PS_PER_US)
+    wait_ps = stream.heard_wait_ps + stream.round_trip_noise_ps * noise(stream)
+    feedback.rtt_us = max(stream.idle_round_trip_ps, stream.round_trip_ps + wait_ps) * (
+        1 / PS_PER_US
+    )
     if stream.telemetry:
         _add_telemetry(w, stream, qp)
     rate_gbps, window, speed = flow.rate_gbps, flow.window_bytes, paced_speed(stream, qp)
@@ -131,10 +123,6 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
         elif stream.quiet_until_ps == 0:
             to_round_end = int(max(0.0, stream.round_end_bytes - stream.heard) * per_payload) + 1
             must_report, acks = to_round_end <= acks, min(acks, to_round_end)
-        if w.fluid.effects.x1 > 0 and stream.quiet_until_ps == 0:
-            due = between(departure.start, departure.end, (qp.last_feedback_ps + w.fluid.effects.x1 * w.fluid.tick_ps - first_ps) / span_ps)
-            to_timer = math.ceil(max(0.0, due - stream.heard) * per_payload) + 1
-            must_report, acks = must_report or to_timer <= acks, min(acks, to_timer)
         timer_ps = flow.timer_us * PS_PER_US
         if timer_ps < first_ps + span_ps:
             due = between(departure.start, departure.end, (timer_ps - first_ps) / span_ps)
@@ -161,7 +149,6 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
             )
         stream.heard, stream.heard_ps = min(position + payload, float(qp.posted_bytes)), at_ps
         stream.heard_wait_ps = between(departure.start_wait_ps, departure.end_wait_ps, share)
-        stream.heard_variance = departure.wait_variance
         if stream.telemetry:
             stream.heard_count_ticks = between(
                 departure.start_count_ticks, departure.end_count_ticks, share
@@ -170,8 +157,7 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
                 departure.start_queue_ticks, departure.end_queue_ticks, share
             )
         is_last = stream.heard >= min(reached - CRUMB_BYTES, float(qp.posted_bytes))
-        report_ps = qp.last_feedback_ps + w.fluid.effects.x0 * w.fluid.tick_ps
-        is_overdue = at_ps >= max(stream.quiet_until_ps, report_ps)
+        is_overdue = at_ps >= stream.quiet_until_ps
         if must_report or stream.heard >= qp.posted_bytes or (is_last and is_overdue):
             send_until(w, stream, qp, at_ps, position)
             _report(w, stream, qp)

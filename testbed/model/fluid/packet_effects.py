@@ -1,44 +1,73 @@
 """What single packets add to the signals that controllers read.
 
 Fluid is smooth, but a controller steered by tenths of a percent, as HPCC is, divides a link by
-these effects. Their forms follow from the mechanisms named below, and their sizes are fitted.
+these effects. Their forms follow from the mechanisms named below. The sizes in `PacketEffects` are
+fitted to packets by benchmarks/fit_packet_effects.py.
 """
 
 import math
 
 from testbed.jit.compiler import inlined
-from testbed.model.tables import World
+from testbed.model.fluid.tables import PacketEffects, Stream
+from testbed.model.randomness import uniform
+
+UNIFORM_WIDTH = math.sqrt(12)  # of a uniform variable whose standard deviation is 1
 
 
 @inlined
-def crowding(others: float, others_squared: float) -> float:
-    """A packet leaves a queue behind if it waited for one flow and a second came meanwhile.
+def draw(stream: Stream) -> float:
+    stream.random += 1
+    return uniform(0, stream.random)
 
-    The arguments are the sum of the other flows' shares of the link, and of their squares.
+
+@inlined
+def noise(stream: Stream) -> float:
+    """With mean 0 and standard deviation 1."""
+    return UNIFORM_WIDTH * (draw(stream) - 0.5)
+
+
+@inlined
+def wait_variance(busy: float) -> float:
+    """Of the wait for the packet under way, in packets, on a link that is so often busy."""
+    return busy / 3 - busy * busy / 4
+
+
+@inlined
+def bunching(busy: float, flows: int) -> float:
+    """How much longer that wait is among several paced flows, whose packets can come together.
+
+    It runs from 1 for one flow, through a random queue's 1 / (1 - busy), to the square root of
+    the flows on a full link.
     """
-    return max(0.0, others * others - others_squared)
+    return 1 / (1 - busy * (1 - 1 / math.sqrt(max(1, flows))))
 
 
 @inlined
-def queued_packets(w: World, crowd: float, packets: float, draw: float) -> float:
-    """The queue that `packets` in a row report on average at a port with no standing queue."""
-    effects = w.fluid.effects
-    noise = effects.queue_noise * math.sqrt(crowd) / max(1.0, packets)
-    return effects.queue_packets * crowd + noise * (draw - 0.5)
+def queued_packets(effects: PacketEffects, stream: Stream, link_packets: float) -> float:
+    """The queue that a stream's packets report at a port with no standing queue.
+
+    A packet leaves one behind if it waited for one flow and a second came meanwhile. Whether they
+    do depends on the flows' phases, which drift slowly.
+    """
+    crowding = stream.others_load**2 - stream.others_squared
+    if crowding <= 0:
+        return 0.0
+    renewed = link_packets / (link_packets + effects.drift_packets)
+    stream.phase_luck += (
+        math.sqrt(renewed * (2 - renewed)) * noise(stream) - renewed * stream.phase_luck
+    )
+    many = crowding / stream.others_load**2  # 0 for one other flow, and 1 for very many
+    mean = crowding * (effects.queue_packets + effects.queue_growth * many**8)
+    return max(0.0, mean + effects.queue_noise * math.sqrt(crowding) * stream.phase_luck)
 
 
 @inlined
-def busiest_hop_excess(w: World, share: float, load: float, other_load: float, gap: float) -> float:
+def busiest_hop_excess(effects: PacketEffects, share: float, idle: float, gap: float) -> float:
     """How far the busier of two hops, judged packet by packet, exceeds the one busier on average.
 
-    A flow with a large `share` measures over short spans, in which a link is seldom idle.
+    A flow with a large `share` measures over short spans, in which a link is seldom idle. `idle`
+    is the hops' mean idle share, and `gap` the difference between them.
     """
-    idle = math.sqrt(max(0.0, 1 - (load + other_load) / 2))
-    spread = w.fluid.effects.busiest_hop_spread * share * idle
+    spread = effects.spread * share + effects.root_spread * math.sqrt(share)
+    spread = spread * math.sqrt(idle) + effects.idle_spread * share * idle
     return (spread - gap) ** 2 / (4 * spread) if spread > gap else 0.0
-
-
-@inlined
-def noisy_wait_ps(w: World, wait_ps: float, variance: float, draw: float) -> float:
-    """Each other flow's packets come whole, so one packet finds more or less than the mean."""
-    return max(0.0, wait_ps + w.fluid.effects.rtt_noise * math.sqrt(12 * variance) * (draw - 0.5))

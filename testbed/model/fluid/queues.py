@@ -5,7 +5,7 @@ import math
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.fluid.departures import between
 from testbed.model.fluid.pauses import data_capacity, pause_threshold_bytes
-from testbed.model.fluid.tables import CRUMB_BYTES, QUEUE_SLICES, FluidPort, StreamHop
+from testbed.model.fluid.tables import CRUMB_BYTES, QUEUE_SLICES, StreamHop
 from testbed.model.fluid.telemetry import stamp_streams
 from testbed.model.randomness import port_uniform
 from testbed.model.switch import marking
@@ -56,19 +56,12 @@ def _hazard(chance: float) -> float:
     return -math.log(1 - chance) if chance < 1 else SURE_MARK_HAZARD
 
 
-@inlined
-def _rival_variance(w: World, fluid: FluidPort, rivals: int) -> float:
-    packet_ps = w.run.payload_bytes * w.fluid.tick_ps / fluid.capacity
-    return rivals * packet_ps * packet_ps * (1 / 12)
-
-
 @compiled
 def _pass_queue(
     w: World,
     port_id: int,
     capacity: float,
     arrived: float,
-    senders: int,
     from_ps: float,
     until_ps: float,
 ) -> None:
@@ -100,7 +93,6 @@ def _pass_queue(
     marking_bytes = max(before, after) * port.ecn_scale
     if marking_bytes > w.run.lowest_kmin_bytes:
         marking_bytes = between(before, after, port_uniform(port)) * port.ecn_scale
-    variance = _rival_variance(w, fluid, max(0, senders - 1))
     control, hazard, backlog = -1, 0.0, 0.0
     for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
         hop = w.stream_hops[w.live_hops[index].stream_hop]
@@ -140,7 +132,6 @@ def _pass_queue(
         elif leaving > 0:
             stream.end_ps = max(last_ps, w.fluid.tick_start_ps + 1)
         stream.wait_ps += last_wait_ps
-        stream.wait_variance += variance
         stream.moving = leaving
         stream.mark_hazard = marked / leaving if marked > 0 else 0.0
         if marking_bytes > w.run.lowest_kmin_bytes:
@@ -157,17 +148,16 @@ def _pass_queue(
 def serve(w: World, port_id: int) -> None:
     """Turn each stream's `moving` from what arrives into what leaves, and add to its signals."""
     fluid = w.fluid_ports[port_id]
-    arrived, senders, from_ps, until_ps = 0.0, 0, float(w.run.now_ps), 0.0
+    arrived, from_ps, until_ps = 0.0, float(w.run.now_ps), 0.0
     for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
         stream = w.streams[w.live_hops[index].stream]
         if stream.moving > 0:
             arrived += stream.moving
-            senders += 1
             from_ps, until_ps = min(from_ps, stream.start_ps), max(until_ps, stream.end_ps)
     busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
     capacity = data_capacity(w, w.ports[port_id], fluid, busy_from_ps, fluid.backlog + arrived)
     fluid.output = min(capacity, fluid.backlog + arrived)
     if fluid.slices or arrived > capacity + CRUMB_BYTES:
-        _pass_queue(w, port_id, capacity, arrived, senders, from_ps, until_ps)
+        _pass_queue(w, port_id, capacity, arrived, from_ps, until_ps)
     if w.run.telemetry_stride:
         stamp_streams(w, fluid)

@@ -15,14 +15,13 @@ CRUMB_BYTES = 1e-2  # less than this is rounding error
 class PacketEffects:
     """Fitted sizes of what single packets add to smooth fluid; see `packet_effects`."""
 
-    rtt_noise: float
     queue_packets: float
+    queue_growth: float
     queue_noise: float
-    busiest_hop_spread: float
-    x0: float
-    x1: float
-    x2: float
-    x3: float
+    drift_packets: float
+    spread: float
+    root_spread: float
+    idle_spread: float
 
 
 class Fluid:
@@ -48,13 +47,14 @@ class Stream:
     start_ps: float  # from when
     end_ps: float  # until when
     wait_ps: float  # the time that the last of those bytes spent in queues
-    wait_variance: float  # of one packet's, around that
     mark_hazard: float  # minus the logarithm of a packet's chance of crossing unmarked
     backlog: float  # in all switches
     load: float  # the busiest hop's use, as a share of its rate,
     own_load: float  # this stream's part of that,
     queue_ticks: float  # and the hop's queue
-    crowding: float  # see `packet_effects.crowding`
+    others_load: float  # the other streams' shares of that hop, summed,
+    others_squared: float  # and their squares
+    phase_luck: float  # see `packet_effects.queued_packets`
     port_output: float  # of the last shared port that it crossed
 
     # The sender.
@@ -80,7 +80,6 @@ class Stream:
     heard: float  # the position acknowledged, of which the controller may not have been told
     heard_ps: float  # when the last ACK came, and what it carried
     heard_wait_ps: float
-    heard_variance: float
     heard_count_ticks: float
     heard_queue_ticks: float
     marks: int  # among the ACKs that the controller has not been told of
@@ -93,6 +92,7 @@ class Stream:
     # Its path.
     round_trip_ps: float  # without data queues
     idle_round_trip_ps: float
+    round_trip_noise_ps: float  # the standard deviation of one packet's
     one_way_ps: float
     limit: float  # by the ports that it has to itself,
     own_share: float  # the part of the busiest of those that each of its bytes takes,
@@ -128,7 +128,6 @@ class Departure:
     end: float
     start_wait_ps: float
     end_wait_ps: float
-    wait_variance: float
     mark_hazard: float
     start_count_ticks: float
     end_count_ticks: float

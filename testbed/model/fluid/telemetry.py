@@ -2,8 +2,7 @@
 
 from testbed.jit.compiler import inlined
 from testbed.model.fluid.departures import departure_row
-from testbed.model.fluid.feedback import draw
-from testbed.model.fluid.packet_effects import busiest_hop_excess, crowding, queued_packets
+from testbed.model.fluid.packet_effects import busiest_hop_excess, queued_packets
 from testbed.model.fluid.tables import FluidPort, Stream
 from testbed.model.tables import World
 
@@ -24,10 +23,11 @@ def stamp_streams(w: World, fluid: FluidPort) -> None:
         # Two ports in a row that carry the same flows are idle at the same moments.
         is_independent = stream.load > 0 and fluid.output != stream.port_output
         if is_independent and 0 < stream.moving < fluid.output:
-            excess = busiest_hop_excess(w, share, load, stream.load, abs(gap))
+            idle = max(0.0, 1 - (load + stream.load) / 2)
+            excess = busiest_hop_excess(w.fluid.effects, share, idle, abs(gap))
         if gap > 0:
             stream.load, stream.own_load, stream.queue_ticks = load, share, queue_ticks
-            stream.crowding = crowding(used - share, squares - share * share)
+            stream.others_load, stream.others_squared = used - share, squares - share * share
         stream.load = min(1.0, stream.load + excess)
         stream.port_output = fluid.output
 
@@ -38,11 +38,10 @@ def count_link(w: World, stream: Stream, has_departure: bool) -> None:
     own_load = stream.moving * stream.own_share
     if own_load + stream.ack_share > stream.load + stream.queue_ticks / w.fluid.ticks_per_rtt:
         stream.load, stream.own_load = own_load + stream.ack_share, own_load
-        stream.queue_ticks = stream.crowding = 0.0
-    if stream.crowding > 0:
-        packets = stream.moving / w.run.payload_bytes
-        queued = queued_packets(w, stream.crowding, packets, draw(stream))
-        stream.load += queued * w.run.payload_bytes / (stream.line_bytes * w.fluid.ticks_per_rtt)
+        stream.queue_ticks = stream.others_load = 0.0
+    if stream.others_load > 0:
+        link_packets = stream.line_bytes / w.run.payload_bytes
+        stream.queue_ticks += queued_packets(w.fluid.effects, stream, link_packets) / link_packets
     if has_departure:
         departure = w.departures[departure_row(w, w.qps[stream.qp], stream.departures - 1)]
         others = (stream.load - stream.own_load) * w.fluid.ticks_per_ps

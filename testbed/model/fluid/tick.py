@@ -25,8 +25,10 @@ def _begin(w: World, stream: Stream) -> None:
     stream.send_limit = stream.sent + stream.limit * stream.payload_share
     stream.top_speed = stream.limit * stream.payload_share * w.fluid.ticks_per_ps
     stream.earlier_wait_ps = stream.wait_ps
-    stream.wait_ps = stream.wait_variance = stream.mark_hazard = 0.0
-    stream.load = stream.own_load = stream.queue_ticks = stream.crowding = 0.0
+    stream.wait_ps = stream.mark_hazard = 0.0
+    stream.load = stream.own_load = stream.queue_ticks = stream.others_load = (
+        stream.others_squared
+    ) = 0.0
 
 
 @inlined
@@ -34,8 +36,8 @@ def _depart(w: World, stream: Stream, qp: QueuePair) -> bool:
     """Note what left the fabric in this tick, if anything did."""
     if stream.backlog < CRUMB_BYTES:
         stream.backlog = 0.0
-    departed = stream.sent - stream.backlog * stream.payload_share
-    if departed <= stream.departed + CRUMB_BYTES * (stream.backlog > 0):
+    departed = float(int(stream.sent - stream.backlog * stream.payload_share + CRUMB_BYTES))
+    if departed <= stream.departed:
         return False
     departure = w.departures[departure_row(w, qp, stream.departures)]
     stream.departures += 1
@@ -43,7 +45,7 @@ def _depart(w: World, stream: Stream, qp: QueuePair) -> bool:
     departure.start_ps = min(stream.start_ps, stream.end_ps - 1)
     departure.start, departure.end, stream.departed = stream.departed, departed, departed
     departure.start_wait_ps, departure.end_wait_ps = stream.earlier_wait_ps, stream.wait_ps
-    departure.wait_variance, departure.mark_hazard = stream.wait_variance, stream.mark_hazard
+    departure.mark_hazard = stream.mark_hazard
     return True
 
 
@@ -58,7 +60,7 @@ def _finish(w: World, stream_id: int) -> None:
         stream.queues_everywhere = True
         relist(w, stream)
     is_heard = stream.departures_heard == stream.departures and qp.cnp_due_ps == NEVER
-    stream.busy = stream.departed < qp.posted_bytes or not is_heard
+    stream.busy = stream.departed < qp.posted_bytes or stream.sent < qp.posted_bytes or not is_heard
     _begin(w, stream)
 
 
