@@ -8,6 +8,7 @@ from typing import Any
 from testbed.analysis.accuracy import Accuracy, Retrained, retrained_path, time_to_loss
 from testbed.report.files import load_job_results, write_report
 from testbed.results.drafts import add_to_manifest
+from testbed.results.writing import write_whole
 from traces.graph import COLLECTIVES, POINT_TO_POINT, Trace
 from traces.training.catalog import make_recipe
 from traces.training.harness import Run, train_many
@@ -54,7 +55,4 @@ def _work(trace: Trace) -> list[int]:
 
 def _keep(trace: Trace, run: Run, path: Path) -> None:
     kept = Retrained(command=run.recipe.command(), metrics=trace.metrics, work=_work(trace))
-    path.parent.mkdir(exist_ok=True)
-    draft = path.with_suffix(".partial")
-    draft.write_text(kept.model_dump_json(), "utf-8")
-    draft.replace(path)
+    write_whole(path, kept.model_dump_json().encode())

@@ -1,7 +1,13 @@
 """Small runs through the public API, every packet simulated."""
 
 import itertools
+import os
+import resource
+import signal
+import subprocess
+import sysconfig
 import time
+from pathlib import Path
 
 import pytest
 
@@ -92,3 +98,44 @@ def wait_for():
         pytest.fail("the condition never held")
 
     return wait
+
+
+class InstalledCommand:
+    """`testbed` as a user starts it, in a process group of its own."""
+
+    def __init__(self, folder):
+        self._folder, self.started = folder, []
+
+    def start(self, *arguments, file_limit_bytes=None):
+        def as_from_a_terminal():
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            if file_limit_bytes:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit_bytes, file_limit_bytes))
+
+        process = subprocess.Popen(
+            [Path(sysconfig.get_path("scripts"), "testbed"), *map(str, arguments)],
+            cwd=self._folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
+            preexec_fn=as_from_a_terminal,
+        )
+        self.started.append(process)
+        return process
+
+    def finish(self, process):
+        """Its workers share its output, so this also waits for them to end."""
+        printed = process.communicate(timeout=300)
+        return subprocess.CompletedProcess(process.args, process.returncode, *printed)
+
+    def run(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+
+@pytest.fixture
+def installed(tmp_path):
+    yield (command := InstalledCommand(tmp_path))
+    for process in command.started:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)

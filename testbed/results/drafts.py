@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from testbed.errors import ScenarioError
 from testbed.interrupts import uninterrupted
+from testbed.results.writing import naming_in_errors, write_whole
 
 SUMMARY, SCENARIO = "summary.json", "scenario.toml"
 MANIFEST, LOCK, DRAFT, INCOMING = ".files.json", ".lock", ".draft", ".incoming"
@@ -49,7 +50,8 @@ def locked(folder: Path) -> Iterator[None]:
             f"{folder}: another command is writing there; choose another --out"
         ) from None
     try:
-        yield
+        with naming_in_errors(folder):
+            yield
     finally:
         lock.release()
 
@@ -126,7 +128,7 @@ def _listed(folder: Path) -> set[str]:
 
 
 def _write_manifest(folder: Path, names: set[str]) -> None:
-    (folder / MANIFEST).write_text(json.dumps(sorted(names), indent=1), "utf-8")
+    write_whole(folder / MANIFEST, json.dumps(sorted(names), indent=1).encode())
 
 
 def _move_in(folder: Path) -> None:

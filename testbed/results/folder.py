@@ -2,19 +2,29 @@
 
 import json
 import tomllib
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import tomli_w
 
 from testbed.errors import ScenarioError
 from testbed.interrupts import uninterrupted
+from testbed.results.completeness import (
+    TableSize,
+    check_against_totals,
+    check_table,
+    refuse_table,
+    size_of,
+)
 from testbed.results.drafts import SCENARIO, SUMMARY, drafting, recover
 from testbed.results.inputs import FOLDER, Input, renamed_files, to_copies, write_copies
 from testbed.results.naming import publishable
-from testbed.results.spreadsheet import read_csv, text_columns, write_csv
+from testbed.results.spreadsheet import csv_bytes, read_csv, text_columns
 from testbed.results.tables import Results
+from testbed.results.writing import write_whole
 from testbed.scenario.loading import validated
 from testbed.scenario.schema import Scenario, Settings
 
@@ -28,20 +38,20 @@ _HEADING = (
 def save_results(results: Results, folder: str | PathLike[str], overwrite: bool = False) -> None:
     """Earlier results stay whole until the new ones are. Files that are not ours always stay."""
     with uninterrupted(), drafting(Path(folder), overwrite) as (_, draft):
-        (draft / SCENARIO).write_text(_HEADING + tomli_w.dumps(_scenario_table(results)), "utf-8")
-        results = publishable(results)
+        write_whole(draft / SCENARIO, (_HEADING + tomli_w.dumps(_scenario_table(results))).encode())
+        results, sizes = publishable(results), {}
         for name, table in results.tables.items():
-            write_csv(table, draft / f"{name}.csv")
+            write_whole(draft / f"{name}.csv", content := csv_bytes(table))
+            sizes[name] = asdict(size_of(content, len(table)))
         write_copies(results.inputs, draft)
         summary = {
             "format_version": FORMAT_VERSION,
             **results.summary,
             "inputs": [each.record() for each in results.inputs],
             "tables": {name: text_columns(table) for name, table in results.tables.items()},
+            "table_sizes": sizes,
         }
-        unfinished = draft / f"{SUMMARY}.part"  # a summary marks the draft as complete
-        unfinished.write_text(json.dumps(summary, indent=1), "utf-8")
-        unfinished.rename(draft / SUMMARY)
+        write_whole(draft / SUMMARY, json.dumps(summary, indent=1).encode())  # completes the draft
 
 
 def _scenario_table(results: Results) -> dict[str, Any]:
@@ -66,8 +76,9 @@ def load_results(folder: str | PathLike[str]) -> Results:
         scenario = tomllib.loads((folder / SCENARIO).read_text("utf-8-sig"))
         if version == FORMAT_VERSION:
             inputs = tuple(_read_input(folder, record) for record in summary.pop("inputs"))
-            texts = summary.pop("tables")
-            tables = {name: read_csv(folder / f"{name}.csv", texts[name]) for name in texts}
+            tables = _read_tables(folder, summary)
+    except ScenarioError:
+        raise
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise ScenarioError(f"{folder}: not a whole result folder ({error})") from None
     if version != FORMAT_VERSION:
@@ -77,6 +88,21 @@ def load_results(folder: str | PathLike[str]) -> Results:
         validated(model, scenario, place), to_copies(inputs, folder.absolute())
     )
     return Results(validated(model, anchored, place), summary, tables, inputs)
+
+
+def _read_tables(folder: Path, summary: dict[str, Any]) -> dict[str, pd.DataFrame]:
+    """Takes their descriptions out of `summary`."""
+    tables, sizes = {}, summary.pop("table_sizes", None)
+    for name, texts in summary.pop("tables").items():
+        path = folder / f"{name}.csv"
+        try:
+            tables[name] = read_csv(path, texts)
+        except (KeyError, ValueError) as error:  # such as a cut in its header, or between quotes
+            refuse_table(path, f"is not a whole table ({str(error).strip()})")
+        check_table(path, tables[name], TableSize(**sizes[name]) if sizes else None)
+    if not sizes:
+        check_against_totals(folder, tables, summary)
+    return tables
 
 
 def _read_input(folder: Path, record: dict[str, Any]) -> Input:

@@ -12,6 +12,7 @@ from typing import Any
 
 from testbed.errors import ScenarioError
 from testbed.results.versions import PACKAGES
+from testbed.results.writing import write_whole
 from testbed.scenario.schema import Settings
 from topologies.rows import MAX_FILE_BYTES
 from traces.bundled import trace_path
@@ -79,8 +80,7 @@ def to_copies(inputs: Sequence[Input], folder: Path | None = None) -> Callable[[
 def write_copies(inputs: Iterable[Input], folder: Path) -> None:
     for each in inputs:
         if each.content is not None:
-            (folder / each.copy).parent.mkdir(parents=True, exist_ok=True)
-            (folder / each.copy).write_bytes(each.content)
+            write_whole(folder / each.copy, each.content)
 
 
 class InputReader:

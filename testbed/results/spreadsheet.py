@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from testbed.results.writing import write_whole
+
 # A spreadsheet would run a cell that starts with one of these; the quote is our own escape.
 _FORMULA = re.compile(r"^(\s*[=+\-@]|[\t\r'])")
 # pandas 3.1 reads floats exactly, and deprecates the option that earlier versions need.
@@ -20,6 +22,10 @@ def text_columns(table: pd.DataFrame) -> list[str]:
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
+    write_whole(path, csv_bytes(table))
+
+
+def csv_bytes(table: pd.DataFrame) -> bytes:
     escaped, has_return = {}, False
     for name in text_columns(table):
         codes, texts = pd.factorize(table[name])  # a few names fill many rows
@@ -27,7 +33,8 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
         escaped[name] = np.array([*safe, ""], object)[codes]  # a gap has the code -1
         # The writer quotes a carriage return only if its own lines end in one.
         has_return |= any("\r" in text for text in safe)
-    table.assign(**escaped).to_csv(path, index=False, lineterminator="\r" * has_return + "\n")
+    line_end = "\r" * has_return + "\n"
+    return table.assign(**escaped).to_csv(index=False, lineterminator=line_end).encode()
 
 
 def read_csv(path: Path, texts: Iterable[str]) -> pd.DataFrame:
@@ -35,4 +42,6 @@ def read_csv(path: Path, texts: Iterable[str]) -> pd.DataFrame:
     kinds = dict.fromkeys(texts, "str")
     gaps = {name: [""] for name in pd.read_csv(path, nrows=0) if name not in kinds}
     table = pd.read_csv(path, dtype=kinds, keep_default_na=False, na_values=gaps, **_EXACT_FLOATS)
+    # A row that was cleared in a spreadsheet is saved as a line of commas.
+    table = table[(table.notna() & table.ne("")).any(axis=1)].reset_index(drop=True)
     return table.assign(**{name: table[name].str.removeprefix("'") for name in kinds})

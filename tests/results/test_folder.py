@@ -98,7 +98,7 @@ def test_a_crash_at_any_step_leaves_the_old_results_or_the_new(two_jobs, tmp_pat
         return copy_then_step
 
     with monkeypatch.context() as patch:
-        for name in ("unlink", "rename", "replace", "write_text"):
+        for name in ("unlink", "rename", "replace", "write_bytes"):
             patch.setattr(Path, name, watched(getattr(Path, name)))
         patch.setattr(shutil, "move", watched(shutil.move))
         testbed.save_results(new, folder, overwrite=True)

@@ -46,6 +46,7 @@ def collective(
     """
     from testbed import bandwidth
     from testbed.cli.display import print_table, progress_bars
+    from testbed.results.writing import naming_in_errors
     from testbed.scenario.overrides import parse_overrides
 
     if min_bytes > max_bytes:
@@ -68,4 +69,5 @@ def collective(
     print_table(op, headers, rows, text_columns=0)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
-        table.to_csv(out, index=False)
+        with naming_in_errors(out):
+            table.to_csv(out, index=False)
