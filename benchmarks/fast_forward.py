@@ -19,8 +19,8 @@ import click
 import numpy as np
 import pandas as pd
 
-from testbed.experiment import DEFAULT_CONTROLLERS
-from testbed.scenario.arms import load_arm
+from testbed.experiments.comparison import DEFAULT_CONTROLLERS
+from testbed.remedies.registry import load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
 from testbed.simulation.run import Setup, simulate

@@ -7,7 +7,7 @@ Every packet is simulated unless --fast-forward is given. A run then takes 7 to 
 
 import argparse
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,10 @@ from numpy.typing import NDArray
 
 from ccalgos.mlcc import RENO_LINE
 from ccalgos.registry import load_controller
-from testbed.scenario.arms import Arm, load_arm
+from testbed.remedies.annealing import Annealing
+from testbed.remedies.interface import JobsAlone
+from testbed.remedies.registry import load_arm
+from testbed.scenario.arms import Arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.schema import Scenario
@@ -75,18 +78,8 @@ def run_once(
 ) -> Outcome:
     fabric = scenario.topology.build()
     jobs = place(scenario, fabric, load_jobs(scenario, fabric), seed)
-    return simulate(
-        Setup(
-            scenario,
-            fabric,
-            arm,
-            seed,
-            "native",
-            asked_mode(exact, not exact),
-            jobs,
-            isolated_s=isolated_s,
-        )
-    )
+    setup = Setup(scenario, fabric, arm, seed, "native", asked_mode(exact, not exact), jobs)
+    return simulate(replace(setup, remedies=[Annealing(setup, JobsAlone(isolated_s))]))
 
 
 @dataclass(frozen=True)

@@ -6,33 +6,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from testbed.analysis.accuracy import time_to_loss as time_to_loss
     from testbed.analysis.verdict import verdict as verdict
-    from testbed.bandwidth import collective as collective
-    from testbed.experiment import compare as compare
-    from testbed.experiment import compatibility as compatibility
-    from testbed.experiment import replay as replay
-    from testbed.flow_runs import flows as flows
+    from testbed.experiments.bandwidth import collective as collective
+    from testbed.experiments.comparison import compare as compare
+    from testbed.experiments.comparison import replay as replay
+    from testbed.experiments.compatibility import compatibility as compatibility
+    from testbed.experiments.flow_runs import flows as flows
+    from testbed.experiments.rerunning import rerun as rerun
+    from testbed.experiments.retraining import retrain as retrain
+    from testbed.experiments.sweep.sweeping import run_sweep as run_sweep
     from testbed.report.files import write_report as write_report
-    from testbed.rerunning import rerun as rerun
     from testbed.results.folder import load_results as load_results
     from testbed.results.folder import save_results as save_results
     from testbed.results.tables import Results as Results
-    from testbed.retraining import retrain as retrain
     from testbed.scenario.loading import load_scenario as load_scenario
-    from testbed.sweep.runner import run_sweep as run_sweep
 
 # Loaded on first use, so that `testbed --help` waits for neither Numba nor pandas.
 _HOME = {
     "Results": "results.tables",
-    "collective": "bandwidth",
-    "compare": "experiment",
-    "compatibility": "experiment",
-    "flows": "flow_runs",
+    "collective": "experiments.bandwidth",
+    "compare": "experiments.comparison",
+    "compatibility": "experiments.compatibility",
+    "flows": "experiments.flow_runs",
     "load_results": "results.folder",
     "load_scenario": "scenario.loading",
-    "replay": "experiment",
-    "rerun": "rerunning",
-    "retrain": "retraining",
-    "run_sweep": "sweep.runner",
+    "replay": "experiments.comparison",
+    "rerun": "experiments.rerunning",
+    "retrain": "experiments.retraining",
+    "run_sweep": "experiments.sweep.sweeping",
     "save_results": "results.folder",
     "time_to_loss": "analysis.accuracy",
     "verdict": "analysis.verdict",

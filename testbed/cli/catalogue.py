@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from ccalgos.parameters import Parameters
 from ccalgos.registry import BUILTIN_NAMES, MLCC_VARIANTS, load_controller
 from testbed.cli.display import print_table
+from testbed.remedies.registry import remedies_by_suffix
 from testbed.scenario import schema
-from testbed.scenario.arms import REMEDIES
 from testbed.scenario.loading import bundled_scenarios, load_scenario
 from topologies.builders import Topology
 from traces.bundled import bundled_traces
@@ -71,7 +71,7 @@ def print_controllers(nic_gbps: float) -> None:
     rows.append(("FILE.py", "Your own; see docs/your-controller.md."))
     for variant, preset in MLCC_VARIANTS.items():
         rows.append((f"NAME+{variant}", ", ".join(f"{k}={v:g}" for k, v in preset.items())))
-    rows += [(f"NAME+{name}", about) for name, about in REMEDIES.items()]
+    rows += [(f"NAME+{name}", remedy.about) for name, remedy in remedies_by_suffix().items()]
     _print_text("Controllers", ["--cc", "about"], list(rows))
     for controller in controllers:
         title = f"--set cc.{controller.name}.KEY=VALUE   (* at {nic_gbps:g} Gb/s; follows the rate)"

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console, JustifyMethod
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 
 REFRESH_S = 0.2
@@ -57,8 +57,11 @@ def _time_left(began_s: float, share: float) -> str:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str, float], None]]:
-    """A bar per stage. It draws from the caller's thread, since threads and fork do not mix."""
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Takes the current stage and the share of the whole command that is done.
+
+    It draws from the caller's thread, since threads and fork do not mix.
+    """
     out = console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
     bars = Progress(
@@ -69,23 +72,19 @@ def progress_bars() -> Iterator[Callable[[str, float], None]]:
         transient=True,
         disable=not out.is_terminal,
     )
-    stages: dict[str, tuple[TaskID, float]] = {}
-    shown_s = time.monotonic()
+    task = bars.add_task("", total=1, left="", visible=False)
+    began_s, shown_s = None, time.monotonic()
 
     def show(stage: str, share: float) -> None:
-        nonlocal shown_s
+        nonlocal began_s, shown_s
         now_s, label = time.monotonic(), _STAGES.get(stage, stage)
-        if stage not in stages:
-            for task, _ in stages.values():
-                bars.update(task, visible=False)
-            stages[stage] = bars.add_task(label, total=1, left=""), now_s
+        began_s = began_s or now_s  # reading and compiling say nothing of the pace
         if now_s - shown_s < (REFRESH_S if out.is_terminal else LOG_EVERY_S):
             return
-        shown_s = now_s
-        task, began_s = stages[stage]
-        bars.update(task, completed=share, left=_time_left(began_s, share), refresh=True)
+        shown_s, left = now_s, _time_left(began_s, share)
+        bars.update(task, description=label, completed=share, left=left, visible=True, refresh=True)
         if not out.is_terminal:
-            out.print(f"{label}: {share:.0%}, {_time_left(began_s, share)}")
+            out.print(f"{label}: {share:.0%} of the command, {left}")
 
     with bars:
         yield show

@@ -37,18 +37,25 @@ engine_options = together(
     set_option("Change a scenario key or a parameter, such as topology.oversubscription=2."),
 )
 
+runner_options = together(
+    click.option(
+        "--processes", type=click.IntRange(1), help="Runs at once.  [default: one per core]"
+    ),
+    click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler, such as tcp://HOST:8786."),
+)
+
 job_options = together(
     click.option("--iterations", type=int, help="Measured iterations of each job."),
     click.option("--warmup", type=int, help="Iterations left out of the settled figures."),
     click.option("--seeds", type=int, default=1, help="Run this many seeds, from --seed up."),
-    click.option(
-        "--processes", type=click.IntRange(1), help="Runs at once.  [default: one per core]"
-    ),
+    runner_options,
 )
 
 folder_options = together(
     click.option(
-        "--out", type=click.Path(path_type=Path), help="Result folder.  [default: results/NAME]"
+        "--out",
+        type=click.Path(path_type=Path),
+        help="Result folder; an unfinished one is resumed.  [default: results/NAME]",
     ),
     click.option("--overwrite", is_flag=True, help="Replace the results already in --out."),
 )

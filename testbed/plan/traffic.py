@@ -23,19 +23,9 @@ from traces.summary import critical_path_ns
 PS_PER_MS = PS_PER_S // 1000
 PHASE_GAP_SHARE = 0.75  # of the compute that opens an iteration
 SHORTEST_PHASE_GAP_US = 1.0
-SLOT_TOLERANCE = 0.05  # CASSINI realigns a worker that drifts by this share of an iteration
 LEAST_SLACK = 0.005  # of an iteration; with none, a job that is late would never catch up
-HIGHEST_SHARE, LOWEST_SHARE = 2.0, 0.25  # the range of MLCC's own F
 
 Paths = tuple[list[int], list[int]]  # ports of the data and of the ACKs
-
-
-@dataclass(frozen=True)
-class Slot:
-    """When CASSINI lets a job start its iterations."""
-
-    period_s: float
-    offset_s: float
 
 
 @dataclass(frozen=True)
@@ -62,17 +52,8 @@ class Traffic:
     sender_of: dict[int, int] = field(default_factory=dict)  # by the task that ends a receive
 
 
-def job_traffic(
-    jobs: Sequence[Workload],
-    fabric: Fabric,
-    settings: Settings,
-    arm: Arm,
-    slots: Mapping[str, Slot],
-) -> Traffic:
+def job_traffic(jobs: Sequence[Workload], fabric: Fabric, settings: Settings, arm: Arm) -> Traffic:
     traffic = Traffic()
-    measured = [job.name for job in jobs if job.iterations]
-    ladder = np.geomspace(HIGHEST_SHARE, LOWEST_SHARE, len(measured)).tolist()
-    shares = dict(zip(measured, ladder, strict=True))
     for slot, job in enumerate(jobs):
         built = JobGraph(traffic.graph, slot, job, fabric)
         traffic.sender_of |= built.sender_of
@@ -85,12 +66,7 @@ def job_traffic(
             "measured": job.iterations,
             "jitter": job.spec.jitter,
         }
-        if job.name in slots:
-            row["slot_ps"] = max(1, round(slots[job.name].period_s * PS_PER_S))
-            row["slot_offset_ps"] = round(slots[job.name].offset_s * PS_PER_S)
-            row["slot_tolerance_ps"] = round(SLOT_TOLERANCE * row["slot_ps"])
         mlcc = controller.mlcc_params({"phase_gap_us": phase_gap_us(job.trace), **settings.mlcc})
-        gain = (job.spec.share or shares.get(job.name, 1.0)) if arm.remedy == "shares" else 1.0
         compute_ns = critical_path_ns(job.trace.first_rank, {})[job.trace.startup_iterations :]
         tenant = Tenant(
             job.name,
@@ -98,8 +74,7 @@ def job_traffic(
             controller,
             mlcc,
             row,
-            gain,
-            job.spec.stragglers,
+            stragglers=job.spec.stragglers,
             start_ps=round(job.start_ms * PS_PER_MS),
             compute_s=float(np.mean(compute_ns)) / 1e9,
             leaves=job.spec.leaves,

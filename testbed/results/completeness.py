@@ -13,6 +13,7 @@ import pandas as pd
 
 from testbed.errors import ScenarioError
 
+FIX = "restore the file, or run the command again"
 _RUN = ["cc", "seed"]
 
 
@@ -81,4 +82,4 @@ def _lacks(
 
 
 def refuse_table(path: Path, problem: str) -> NoReturn:
-    raise ScenarioError(f"{path}: {problem}; restore the file, or run the command again")
+    raise ScenarioError(f"{path}: {problem}; {FIX}")

@@ -21,6 +21,7 @@ from testbed.results.writing import naming_in_errors, write_whole
 
 SUMMARY, SCENARIO = "summary.json", "scenario.toml"
 MANIFEST, LOCK, DRAFT, INCOMING = ".files.json", ".lock", ".draft", ".incoming"
+FINISHED_RUNS = ".runs"  # of a command that has not ended yet
 
 
 def _check_unused(folder: Path, overwrite: bool) -> None:
@@ -69,11 +70,12 @@ def _new_folder(first_choice: Path) -> Path:
 
 @contextmanager
 def drafting(
-    folder: Path, overwrite: bool = False, numbered: bool = False
+    folder: Path, overwrite: bool = False, numbered: bool = False, resumes: bool = False
 ) -> Iterator[tuple[Path, Path]]:
     """Gives the folder, which `numbered` makes anew, and a draft to write its files in.
 
     The draft takes the place of the old results if it holds a summary, even after an error.
+    With `resumes`, the results of an unfinished experiment need no `overwrite`.
     """
     is_new = numbered or not folder.exists()
     folder = _new_folder(folder) if numbered else folder
@@ -82,7 +84,7 @@ def drafting(
     draft = folder / DRAFT
     with locked(folder):
         _move_in(folder)
-        _check_unused(folder, overwrite)
+        _check_unused(folder, overwrite or (resumes and bool(unfinished_experiment(folder))))
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
@@ -96,6 +98,16 @@ def drafting(
                 shutil.rmtree(draft, ignore_errors=True)
                 if is_new and [path.name for path in folder.iterdir()] == [LOCK]:
                     shutil.rmtree(folder, ignore_errors=True)
+
+
+def unfinished_experiment(folder: Path) -> str | None:
+    """The id of the experiment whose results are in `folder`, if its command did not end."""
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+        is_unfinished = summary["interrupted"] or (folder / FINISHED_RUNS).exists()
+        return summary["experiment_id"] if is_unfinished else None
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def recover(folder: Path) -> None:

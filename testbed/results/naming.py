@@ -3,6 +3,7 @@
 Results get published, so saved ones name no folder of the machine that made them.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -49,6 +50,29 @@ def short_names(inputs: Iterable[Input]) -> dict[str, str]:
             while names[source] in copies:  # another input was given by that relative path
                 names[source] = f"./{names[source]}"
     return names
+
+
+def _copy_marks(inputs: Iterable[Input]) -> list[tuple[str, str]]:
+    """Each absolute path as JSON writes it, and what stands for it. The longest come first."""
+    marks = [
+        (json.dumps(each.source)[1:-1], json.dumps(f"\0{each.copy}\0")[1:-1])
+        for each in inputs
+        if Path(each.source).is_absolute()
+    ]
+    return sorted(marks, key=lambda pair: -len(pair[0]))
+
+
+def with_copy_names(json_text: str, inputs: Iterable[Input]) -> str:
+    """The same wherever the inputs are. `with_source_names` undoes it."""
+    for source, mark in _copy_marks(inputs):
+        json_text = json_text.replace(source, mark)
+    return json_text
+
+
+def with_source_names(json_text: str, inputs: Iterable[Input]) -> str:
+    for source, mark in _copy_marks(inputs):
+        json_text = json_text.replace(mark, source)
+    return json_text
 
 
 def publishable(results: Results) -> Results:

@@ -20,7 +20,6 @@ def _source_hash() -> str:
 
 
 def versions_on_disk() -> dict[str, str]:
-    """What a process that starts now would load."""
     installed = [name for name in ("numba", "numpy", "ns3") if importlib.util.find_spec(name)]
     found = {name: importlib.metadata.version(name) for name in ("cc-testbed", *installed)}
     return {**found, "python": platform.python_version(), "source": _source_hash()}

@@ -14,10 +14,6 @@ from testbed.scenario.overrides import suggestion
 from testbed.scenario.schema import Job, Network, Settings
 from topologies.builders import FatTree
 
-REMEDIES = {
-    "cassini": "CASSINI's time shifts: jobs start their iterations in turns",
-    "shares": "fixed unequal shares: each job keeps one aggressiveness",
-}
 _TABLES: dict[str, type[BaseModel]] = {"network": Network, "jobs": Job, "topology": FatTree}
 
 
@@ -25,7 +21,7 @@ _TABLES: dict[str, type[BaseModel]] = {"network": Network, "jobs": Job, "topolog
 class Arm:
     name: str
     controller: Controller
-    remedy: str | None = None
+    remedy: str | None = None  # its suffix
 
     @property
     def base(self) -> "Arm":
@@ -38,22 +34,6 @@ def controller_names(cc: str | Iterable[str]) -> list[str]:
     """From a list or "NAME,NAME", each once."""
     names = cc.split(",") if isinstance(cc, str) else cc
     return list(dict.fromkeys(filter(None, map(str.strip, names))))
-
-
-def load_arm(name: str, variants: Mapping[str, str] | None = None) -> Arm:
-    """`variants` replaces built-in controllers by others, as a profile does."""
-    name = name.strip()
-    if "," in name and not name.partition("+")[0].endswith(".py"):
-        raise ScenarioError(f"'{name}' is several controllers; name one, or use `testbed compare`")
-    stem, _, suffix = name.rpartition("+")
-    remedy = suffix if stem and suffix in REMEDIES else None
-    base, plus, mlcc = (stem if remedy else name).partition("+")
-    controller = load_controller((variants or {}).get(base, base) + plus + mlcc)
-    if remedy == "shares":
-        if controller.mlcc_variant:
-            raise ScenarioError(f"{name}: MLCC and fixed shares both set the aggressiveness")
-        replace(controller, mlcc_variant="mlcc").mlcc_params()  # it must be steerable
-    return Arm(name, controller, remedy)
 
 
 def _table_name(controller: Controller) -> str:

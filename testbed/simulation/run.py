@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -18,13 +18,12 @@ from testbed.jit.controllers import hook_address
 from testbed.jit.longest_paths import load_walk
 from testbed.model.tables import FLUID, PS_PER_S, SERVER_LINK
 from testbed.plan.fast_forward import fast_forward
-from testbed.plan.traffic import Paths, Slot, flow_traffic, job_traffic
+from testbed.plan.traffic import Paths, Tenant, flow_traffic, job_traffic
 from testbed.plan.world import Plan, build_plan
 from testbed.scenario.arms import Arm
 from testbed.scenario.jobs import Workload
 from testbed.scenario.schema import Settings
 from testbed.simulation import outcome
-from testbed.simulation.annealing import anneal
 from testbed.simulation.contention import Contention
 from testbed.simulation.demand import DemandProbe
 from testbed.simulation.driver import Driver, Loop
@@ -41,6 +40,16 @@ Prepare = Callable[[Ns3Network], None]
 Report = Callable[[float], bool]  # given the share done; False stops the run
 
 
+class AppliedRemedy(Protocol):
+    """A remedy for contention, as one run has it. `testbed.remedies.interface` says more."""
+
+    def adjusted(self, tenant: Tenant) -> Tenant: ...
+
+    def attach(self, driver: Driver) -> None: ...
+
+    def tables(self, setup: "Setup", outcome: "Outcome") -> dict[str, pd.DataFrame]: ...
+
+
 @dataclass(frozen=True)
 class Setup:
     """Either `jobs` or `flows`, under one controller and seed."""
@@ -54,8 +63,7 @@ class Setup:
     jobs: Sequence[Workload] = ()
     flows: Sequence[FlowRow] = ()
     paths: Sequence[Paths] = ()
-    isolated_s: Mapping[str, float] = field(default_factory=dict)  # mean, by job
-    slots: Mapping[str, Slot] = field(default_factory=dict)
+    remedies: Sequence[AppliedRemedy] = ()
     sampled: bool = False
     prepare: Prepare | None = None
     pcap_folder: Path | None = None
@@ -98,7 +106,9 @@ def plan_run(setup: Setup, fabric: Fabric) -> Plan:
     if setup.flows:
         traffic = flow_traffic(setup.flows, setup.paths, setup.settings, setup.arm)
     else:
-        traffic = job_traffic(setup.jobs, fabric, setup.settings, setup.arm, setup.slots)
+        traffic = job_traffic(setup.jobs, fabric, setup.settings, setup.arm)
+    for remedy in setup.remedies:
+        traffic.tenants = list(map(remedy.adjusted, traffic.tenants))
     return build_plan(fabric, setup.settings, traffic, setup.seed)
 
 
@@ -128,7 +138,8 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
         demand = DemandProbe(driver) if setup.probes_demand else None
         if pcap:
             pcap.start(plan)
-        anneal(driver, setup.isolated_s, setup.seed)
+        for remedy in setup.remedies:
+            remedy.attach(driver)
         began_s, finished = time.process_time(), False
         with suppress(KeyboardInterrupt):
             finished = driver.run(lambda: report(progress.share_done()), setup.hop_limit)

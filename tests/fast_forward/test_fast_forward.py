@@ -6,7 +6,7 @@ import testbed
 from ccalgos.registry import BUILTIN_NAMES
 from testbed.cli import main
 from testbed.errors import ScenarioError
-from testbed.scenario.arms import load_arm
+from testbed.remedies.registry import load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
 from testbed.simulation.modes import Mode

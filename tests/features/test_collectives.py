@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
-from testbed.bandwidth import collective
 from testbed.cli import main
+from testbed.experiments.bandwidth import collective
 from traces.graph import Node, Trace, world_group
 from traces.storage import save_trace
 

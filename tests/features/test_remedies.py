@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import testbed
-from testbed.cassini.circle import circles, link_score
-from testbed.experiment import compatibility
+from testbed.experiments.compatibility import compatibility
+from testbed.remedies.cassini.circle import circles, link_score
 
 
 def on_for(percent):

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import testbed
-from testbed import retraining
 from testbed.analysis.accuracy import time_to_loss
+from testbed.experiments import retraining
 from traces.bundled import trace_path
 from traces.storage import load_trace, save_trace
 from traces.training.catalog import make_recipe

@@ -18,7 +18,7 @@ def show(stage, share):
         open("under-way", "w").close()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-running.progress_bars = lambda: contextlib.nullcontext(show)
+running.progress_bar = lambda: contextlib.nullcontext(show)
 main()
 """
 

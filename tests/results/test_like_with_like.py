@@ -17,9 +17,10 @@ def test_a_job_that_stays_packets_is_timed_alone_in_packets(needs_ns3):
         network.listen(network.devices("switch0>switch1")[0], "PhyRxDrop", lambda packet: None)
 
     fluid, exact = (
-        testbed.replay(scenario, engine="native", exact=mode, processes=1) for mode in (False, True)
+        testbed.replay(scenario, engine="native", processes=1, **{mode: True})
+        for mode in ("fast_forward", "exact")
     )
-    tapped = testbed.replay(scenario, prepare=tap, processes=1)
+    tapped = testbed.replay(scenario, prepare=tap, fast_forward=True, processes=1)
     assert tapped.runs["not_skipped_because"].tolist() == ["a link is tapped"]
     assert not fluid.iterations["isolated_s"].equals(exact.iterations["isolated_s"])
     assert tapped.iterations["isolated_s"].equals(exact.iterations["isolated_s"])

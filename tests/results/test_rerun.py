@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import testbed
 from testbed.cli import main
 from testbed.errors import ScenarioError
-from testbed.rerunning import rerun
+from testbed.experiments.rerunning import rerun
 from testbed.results.inputs import InputReader
 from traces.bundled import trace_path
 

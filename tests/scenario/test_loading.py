@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from testbed.errors import ScenarioError
+from testbed.remedies.registry import load_arm
 from testbed.scenario import schema
-from testbed.scenario.arms import check_parameters, load_arm, parameter_overrides
+from testbed.scenario.arms import check_parameters, parameter_overrides
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import bundled_scenarios, load_scenario
 from testbed.scenario.overrides import parse_overrides

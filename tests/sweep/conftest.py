@@ -13,9 +13,12 @@ jitter = 0.1
 
 # It kills the process that simulates it, but not the one that checks the grid.
 FATAL_CONTROLLER = """
-import os, sys
-if "testbed.sweep.child" in " ".join(sys.orig_argv):
-    os.kill(os.getpid(), 9)
+import multiprocessing, os
+from ccalgos.parameters import Parameters
+class Params(Parameters):
+    def model_post_init(self, context):
+        if multiprocessing.parent_process():
+            os.kill(os.getpid(), 9)
 def on_feedback(flow, state, params, feedback):
     pass
 """

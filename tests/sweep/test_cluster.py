@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed.sweep.runner import run_sweep
+from testbed.experiments.sweep.sweeping import run_sweep
 from traces.bundled import trace_path
 
 distributed = pytest.importorskip("distributed", reason="the cluster extra is not installed")
@@ -38,7 +38,8 @@ def test_two_workers_run_a_sweep_without_its_files():
         assert len(workers) == 2
         assert not any(psutil.Process(worker.pid).children() for worker in workers)
         prefixes = cluster.scheduler.task_prefixes
-        assert prefixes["ask"].state_counts["memory"] == 5  # 4 runs, and one of the jobs alone
+        # Three modes settled, two jobs alone under two base controllers, and three runs together.
+        assert prefixes["run"].state_counts["memory"] == 3 + 4 + 3
     means_s = direct.iterations.groupby(["cc", "seed", "job"], sort=False)["duration_s"].mean()
     assert list(table.query("status == 'ok'")["mean_s"]) == list(means_s)
     assert list(table.query("status == 'failed'")["cc"]) == ["fatal.py"]

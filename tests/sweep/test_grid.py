@@ -1,24 +1,22 @@
-import pickle
 import shutil
-from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from testbed import experiment
+import testbed
 from testbed.cli import main
+from testbed.experiments.runner import parcels, scheduling
+from testbed.experiments.sweep.grid import build_grid, parse_axes
 from testbed.results import versions
-from testbed.simulation import alone
-from testbed.sweep.child import Request, answer
-from testbed.sweep.grid import build_grid, parse_axes
-from testbed.sweep.pools import Pool, run_all
+from testbed.simulation.modes import Mode
+from testbed.simulation.run import simulate
 from traces.bundled import trace_path
 
 
 def runs(source="s.toml", axes=None, cc=("dcqcn",), overrides=None, **changes):
     code = versions.deciding_versions(versions.versions(), "native")
-    common = {"engine": "native", "exact": False, "versions": code, **changes}
+    common = {"engine": "native", "mode": Mode.DEFAULT, "versions": code, **changes}
     return [cell.run for cell in build_grid(source, axes or {}, cc, 1, overrides or {}, **common)]
 
 
@@ -62,7 +60,7 @@ def test_every_input_and_the_code_are_part_of_a_runs_name(tmp_path, monkeypatch)
     def key(**changes):
         return runs("job.trace", cc=["cc.py"], **changes)[0].key
 
-    keys = [key(), key(exact=True), key(versions={}), key(overrides={"jobs.jitter": 0.1})]
+    keys = [key(), key(mode=Mode.EXACT), key(versions={}), key(overrides={"jobs.jitter": 0.1})]
     assert key() == keys[0]
     shutil.copy(trace_path("loscar"), "job.trace")
     keys.append(key())
@@ -81,28 +79,27 @@ def test_an_edit_to_our_source_changes_the_versions(tmp_path, monkeypatch):
     assert versions.versions_on_disk()["source"] != before["source"]
 
 
-def test_a_worker_with_other_code_refuses():
-    with pytest.raises(ValueError, match="source old ->"):
-        answer(Request(runs(versions={"source": "old"})[0]))
+def test_a_worker_with_other_code_refuses(monkeypatch):
+    def pack_with_old_code(request):
+        with monkeypatch.context() as patch:
+            patch.setitem(versions._LOADED, "source", "old")
+            return parcels.pack(request)
+
+    monkeypatch.setattr(scheduling, "pack", pack_with_old_code)
+    (error,) = testbed.run_sweep("s.toml", engine="native", processes=1)["error"]
+    assert "source old ->" in error
 
 
 def test_runs_share_what_does_not_depend_on_their_differences(monkeypatch):
-    grid = runs(axes={"mlcc.slope": [0.5, 1]}, cc=["dcqcn", "dcqcn+mlcc", "dcqcn+shares"])
-    distinct = list({run.key: run for run in grid}.values())
-    assert len(distinct) == 4  # only MLCC reads the slope
-    simulate_all, job_counts = experiment.simulate_all, []
+    job_counts = []
 
-    def counting(setups, *rest):
-        outcomes = simulate_all(setups, *rest)
-        job_counts.extend(len(setup.jobs) for setup in setups)
-        return outcomes
+    def counting(request):
+        if request.work is simulate:
+            job_counts.append(len(request.setup.jobs))
+        return parcels.pack(request)
 
-    def submit(request):
-        future = Future()
-        future.set_result(pickle.dumps(answer(pickle.loads(request))))
-        return future
-
-    for module in (experiment, alone):
-        monkeypatch.setattr(module, "simulate_all", counting)
-    assert len(list(run_all(distinct, Pool(submit, lambda: 2), lambda: True))) == 4
+    monkeypatch.setattr(scheduling, "pack", counting)
+    vary, names = {"mlcc.slope": [0.5, 1]}, "dcqcn,dcqcn+mlcc,dcqcn+shares"
+    table = testbed.run_sweep("s.toml", vary, names, engine="native", processes=2)
+    assert table["run"].nunique() == 4  # only MLCC reads the slope
     assert job_counts == [1, 1, 2, 2, 2, 2]

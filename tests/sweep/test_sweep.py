@@ -10,9 +10,9 @@ from click.testing import CliRunner
 
 import testbed
 from testbed.cli import main
-from testbed.rerunning import rerun
-from testbed.sweep.figure import draw
-from testbed.sweep.runner import run_sweep
+from testbed.experiments.rerunning import rerun
+from testbed.experiments.sweep.figure import draw
+from testbed.experiments.sweep.sweeping import run_sweep
 
 psutil = pytest.importorskip("psutil", reason="the cluster extra is not installed")
 
@@ -88,6 +88,19 @@ def test_a_stopped_sweep_resumes_and_a_changed_one_does_not(wait_for):
     changed = run_sweep("s.toml", engine="native", out="out")
     assert changed["mean_s"].min() > table["mean_s"].max()
     assert Path("out/earlier/1/sweep.csv").read_text() == earlier
+
+
+def test_a_resumed_sweep_repeats_a_run_whose_table_lost_rows(installed):
+    command = ["sweep", "s.toml", "--seeds=2", "--processes=1", "--engine=native", "--out=out"]
+    assert installed.run(*command).returncode == 0
+    table, damaged = Path("out/sweep.csv").read_text(), min(Path("out").rglob("iterations.csv"))
+    whole = damaged.read_text()
+    damaged.write_text("".join(whole.splitlines(keepends=True)[:-2]))
+    done = installed.run(*command)
+    assert f"{damaged}: has 6 rows, but 8 were written" in done.stderr
+    assert "1 already finished, 1 to do" in done.stderr
+    assert (damaged.read_text(), Path("out/sweep.csv").read_text()) == (whole, table)
+    assert not Path("out/.runs").exists()
 
 
 def is_alive(process):

@@ -44,8 +44,8 @@ def collective(
     OP is all_reduce, all_gather, reduce_scatter, all_to_all, broadcast, reduce, gather or scatter.
     Job keys apply to it, as in --set jobs.all_reduce=tree or --set jobs.placement=spread.
     """
-    from testbed import bandwidth
-    from testbed.cli.display import print_table, progress_bars
+    from testbed.cli.display import print_table, progress_bar
+    from testbed.experiments import bandwidth
     from testbed.results.writing import naming_in_errors
     from testbed.scenario.overrides import parse_overrides
 
@@ -56,9 +56,9 @@ def collective(
     sizes = [min_bytes]
     while sizes[-1] * factor <= max_bytes:
         sizes.append(sizes[-1] * factor)
-    with progress_bars() as progress:
+    with progress_bar() as progress:
         table = bandwidth.collective(
-            op, sizes, overrides=parse_overrides(assignments), progress=progress, **options
+            op, sizes, overrides=parse_overrides(assignments), total_progress=progress, **options
         )
     headers = ["size (B)", "time (us)", "algbw (GB/s)", "busbw (GB/s)"]
     headers += ["ECN marks", "PFC pauses", "drops"]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from testbed.cli.options import folder_options
+from testbed.cli.options import folder_options, runner_options
 
 if TYPE_CHECKING:
     from testbed.results.tables import Results
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @click.option("--engine", type=click.Choice(["ns3", "native"]), help="[default: as before]")
-@click.option("--processes", type=click.IntRange(1), help="Runs at once.  [default: one per core]")
+@runner_options
 @click.option("--report/--no-report", default=True, help="Write the page and figures too.")
 @folder_options
 def rerun(folder: Path, **options: Any) -> None:
@@ -22,8 +22,8 @@ def rerun(folder: Path, **options: Any) -> None:
 
     Exits with 1 if they differ.
     """
-    from testbed import rerunning
     from testbed.cli.running import run_and_save
+    from testbed.experiments import rerunning
 
     def run(overrides: object, **rest: Any) -> "Results":
         return rerunning.rerun(folder, **rest)

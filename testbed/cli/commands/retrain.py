@@ -13,12 +13,12 @@ def retrain(folder: Path) -> None:
     Needed where the network decides who is late or how many steps fit, or where the replay is
     longer than its trace. The curves are added to DIR, and its report is rebuilt.
     """
-    from testbed import retraining
-    from testbed.cli.display import progress_bars
+    from testbed.cli.display import progress_bar
     from testbed.cli.summaries import print_accuracy
+    from testbed.experiments import retraining
     from testbed.report.files import PAGE, load_job_results
 
-    with progress_bars() as progress:
+    with progress_bar() as progress:
         accuracy = retraining.retrain(folder, progress)
     print_accuracy(load_job_results(folder), accuracy)
     if not accuracy.curves:

@@ -19,7 +19,6 @@ MAX_LISTED = 40
 @click.option("--cc", multiple=True, metavar="NAME,NAME,...", help="[default: the scenario's]")
 @engine_options
 @job_options
-@click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler, such as tcp://HOST:8786.")
 @click.option(
     "--out",
     type=click.Path(path_type=Path),
@@ -37,23 +36,25 @@ def sweep(
 
     The same command again runs only what is missing. Exits with 1 if a run failed.
     """
-    from testbed.cli.display import progress_bars
+    from testbed.cli.display import progress_bar
+    from testbed.experiments.sweep import sweeping
+    from testbed.experiments.sweep.grid import parse_axes
     from testbed.scenario.overrides import parse_overrides
-    from testbed.sweep import runner
-    from testbed.sweep.grid import parse_axes
 
     axes, overrides = parse_axes(vary), parse_overrides(assignments)
     out = out or Path(f"{default_folder(sources[0])}-sweep")
-    with progress_bars() as progress:
+    with progress_bar() as progress:
         options |= {"overrides": overrides, "out": out, "progress": progress}
-        table = runner.run_sweep(sources, axes, ",".join(cc), **options)
+        table = sweeping.run_sweep(sources, axes, ",".join(cc), **options)
     keys = [key for key in axes if key != "seed"] + ["cc"]
     _print_times(table[table["status"] == "ok"], keys)
     failed = table[table["status"] == "failed"]
     for row in failed.head(MAX_LISTED).to_dict("records"):
         place = ", ".join(f"{key}={row[key]}" for key in (*keys, "seed"))
         click.echo(f"Failed: {place}: {row['error']}", err=True)
-    click.echo(f"The table is {out / runner.TABLE}" + f"; {len(failed)} failed" * bool(len(failed)))
+    click.echo(
+        f"The table is {out / sweeping.TABLE}" + f"; {len(failed)} failed" * bool(len(failed))
+    )
     if (table["status"] == "pending").any():
         raise KeyboardInterrupt
     if len(failed):

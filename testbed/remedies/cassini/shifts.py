@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from testbed.cassini.circle import Circle, Floats, best_shifts_s, circles, excess
-from testbed.plan.traffic import LEAST_SLACK, SLOT_TOLERANCE, Slot
+from testbed.plan.traffic import LEAST_SLACK
+from testbed.remedies.cassini.circle import Circle, Floats, best_shifts_s, circles, excess
 
+SLOT_TOLERANCE = 0.05  # CASSINI realigns a worker that drifts by this share of an iteration
 MISSED_SLOTS = 1e-4  # the share that jitter alone may cause
 # Overlap costs more than the excess demand, since controllers back off too far and recover slowly.
 USUAL_OVERLAP_COST, WORST_OVERLAP_COST = 2, 4
@@ -18,7 +19,15 @@ TRIED_PHASES = 8
 
 
 @dataclass(frozen=True)
-class Profile:
+class Slot:
+    """When CASSINI lets a job start its iterations."""
+
+    period_s: float
+    offset_s: float
+
+
+@dataclass(frozen=True)
+class DemandProfile:
     """A job alone, without stragglers."""
 
     name: str
@@ -43,7 +52,7 @@ class Profile:
         return self.iteration_s * (1 + max(LEAST_SLACK, slack))
 
 
-def shared_ports(profiles: Sequence[Profile]) -> dict[int, tuple[int, ...]]:
+def shared_ports(profiles: Sequence[DemandProfile]) -> dict[int, tuple[int, ...]]:
     """The positions of the jobs on each port that has several."""
     users: dict[int, list[int]] = defaultdict(list)
     for job, profile in enumerate(profiles):
@@ -52,7 +61,7 @@ def shared_ports(profiles: Sequence[Profile]) -> dict[int, tuple[int, ...]]:
     return {port: tuple(jobs) for port, jobs in sorted(users.items()) if len(jobs) > 1}
 
 
-def _contended_ports(profiles: Sequence[Profile]) -> dict[tuple[int, ...], list[int]]:
+def _contended_ports(profiles: Sequence[DemandProfile]) -> dict[tuple[int, ...], list[int]]:
     """By the jobs that share them, the ports that those can overload; the busiest first."""
     users, groups = shared_ports(profiles), defaultdict(list)
     loads = {port: [profiles[job].loads[port] for job in jobs] for port, jobs in users.items()}
@@ -62,7 +71,7 @@ def _contended_ports(profiles: Sequence[Profile]) -> dict[tuple[int, ...], list[
     return groups
 
 
-def choose_slots(profiles: Sequence[Profile]) -> dict[str, Slot]:
+def choose_slots(profiles: Sequence[DemandProfile]) -> dict[str, Slot]:
     """Jobs that contend with none, or that a grid would slow more than contention, get no slot."""
     from scipy.cluster.hierarchy import DisjointSet  # slow to load, and few runs need it
 
@@ -80,7 +89,7 @@ def choose_slots(profiles: Sequence[Profile]) -> dict[str, Slot]:
 class _Component:
     """A connected part of the graph of jobs and links."""
 
-    def __init__(self, profiles: Sequence[Profile]) -> None:
+    def __init__(self, profiles: Sequence[DemandProfile]) -> None:
         self._profiles = profiles
         self._iterations_s = np.array([profile.iteration_s for profile in profiles])
         self._least_s = np.array([profile.least_period_s for profile in profiles])

@@ -3,9 +3,9 @@
 import itertools
 import json
 import logging
-import threading
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -15,21 +15,25 @@ from typing import Any
 import pandas as pd
 
 from testbed.errors import ScenarioError
-from testbed.interrupts import on_interrupt, uninterrupted
-from testbed.results.drafts import locked
+from testbed.experiments.runner.requests import Progress
+from testbed.experiments.runner.running import open_workers
+from testbed.experiments.runner.workers import Workers
+from testbed.experiments.sweep.grid import Cell, GridRun, build_grid
+from testbed.experiments.sweep.runs import run_all
+from testbed.interrupts import uninterrupted
+from testbed.results.completeness import FIX
+from testbed.results.drafts import FINISHED_RUNS, SUMMARY, locked
 from testbed.results.folder import load_results, save_results
 from testbed.results.naming import renamed_text, short_names
 from testbed.results.spreadsheet import write_csv
 from testbed.results.tables import Results
-from testbed.results.versions import deciding_versions, versions_on_disk
+from testbed.results.versions import deciding_versions, versions
+from testbed.results.writing import write_whole
 from testbed.scenario.arms import controller_names
 from testbed.scenario.loading import Source
 from testbed.scenario.overrides import with_run_options
-from testbed.simulation.batch import Progress, usable_cores
 from testbed.simulation.engine_choice import choose_engine
 from testbed.simulation.modes import asked_mode
-from testbed.sweep.grid import Cell, Run, build_grid
-from testbed.sweep.pools import Pool, cluster_pool, local_pool, run_all
 
 RUNS, INDEX, TABLE, FIGURES = "runs", "sweep.json", "sweep.csv", ("sweep.png", "sweep.pdf")
 TIMES = ("mean_s", "p50_s", "p95_s", "p99_s", "max_s", "slowdown")
@@ -63,32 +67,27 @@ def run_sweep(
     With `out`, runs, table and figure are saved there, and runs that it holds are not repeated.
     `status` is "ok", "failed" (see `error`) or, after Ctrl-C, "pending".
     """
-    if cluster and processes:
-        raise ScenarioError(
-            "--processes is for local sweeps; a cluster's workers set their threads"
-        )
     controllers = controller_names(cc or ())
     engine = choose_engine(engine)
-    code = deciding_versions(versions_on_disk(), engine)
+    code = deciding_versions(versions(), engine)
     options = {"engine": engine, "mode": asked_mode(exact, fast_forward), "versions": code}
     overrides = with_run_options(overrides, seed, iterations, warmup)
     cells = build_grid(scenario, vary or {}, controllers, seeds, overrides, **options)
     with ExitStack() as stack:
-        chosen = cluster_pool(cluster) if cluster else local_pool(processes or usable_cores())
-        pool = stack.enter_context(chosen)
+        workers = stack.enter_context(open_workers(processes, cluster))
         folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out)
         stack.enter_context(locked(_made(folder)))
         _begin(folder, {"varied": list(vary or ()), "runs": [cell.run.key for cell in cells]})
         rows: dict[str, Rows] = {}
         try:
-            _fill(rows, {cell.run.key: cell.run for cell in cells}, folder / RUNS, pool, progress)
+            _fill(rows, {cell.run.key: cell.run for cell in cells}, folder, workers, progress)
         finally:
             with uninterrupted():
                 table = _table(cells, rows)
                 saved = _publishable(table, cells)
                 write_csv(saved, folder / TABLE)
         if out is not None and (table["status"] == "ok").any():
-            from testbed.sweep.figure import save_figure
+            from testbed.experiments.sweep.figure import save_figure
 
             save_figure(saved, list(vary or ()), [folder / name for name in FIGURES])
     return table
@@ -97,7 +96,7 @@ def run_sweep(
 def _made(folder: Path) -> Path:
     if folder.exists() and not folder.is_dir():
         raise ScenarioError(f"{folder}: is a file; --out names a folder")
-    taken = [name for name in (TABLE, *FIGURES, "summary.json") if (folder / name).exists()]
+    taken = [name for name in (TABLE, *FIGURES, SUMMARY) if (folder / name).exists()]
     if taken and not (folder / INDEX).exists():
         raise ScenarioError(f"{folder}: its {taken[0]} is not from a sweep; choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
@@ -115,29 +114,39 @@ def _begin(folder: Path, index: Mapping[str, Any]) -> None:
             if (folder / name).exists():
                 (folder / name).rename(aside / name)
         log.info("The grid, an input or the code has changed; the earlier table is in %s.", aside)
-    (folder / INDEX).write_text(text, "utf-8")
+    write_whole(folder / INDEX, text.encode())
 
 
 def _fill(
-    rows: dict[str, Rows], runs: Mapping[str, Run], folder: Path, pool: Pool, progress: Progress
+    rows: dict[str, Rows],
+    runs: Mapping[str, GridRun],
+    folder: Path,
+    workers: Workers,
+    progress: Progress,
 ) -> None:
     for key in runs:
-        with suppress(ScenarioError):  # not there, or damaged
-            rows[key] = _job_rows(load_results(folder / key))
-    pending, stop = [run for key, run in runs.items() if key not in rows], threading.Event()
+        try:
+            rows[key] = _job_rows(load_results(folder / RUNS / key))
+        except ScenarioError as error:
+            if (folder / RUNS / key / SUMMARY).exists():
+                log.warning("%s. That run is simulated again.", str(error).removesuffix(f"; {FIX}"))
+    pending = [run for key, run in runs.items() if key not in rows]
     log.info("%d runs: %d already finished, %d to do.", len(runs), len(rows), len(pending))
 
-    def keep_going() -> bool:
-        progress("Sweep", 1 - (len(runs) - len(rows)) / len(pending))
-        return not stop.is_set()
+    def keep(run: GridRun, reply: Results | str) -> None:
+        if isinstance(reply, str):
+            rows[run.key] = [{"status": "failed", "error": reply}]
+        else:
+            save_results(reply, folder / RUNS / run.key, overwrite=True)
+            rows[run.key] = _job_rows(reply)
 
-    with on_interrupt(stop.set):
-        for run, reply in run_all(pending, pool, keep_going):
-            if isinstance(reply, str):
-                rows[run.key] = [{"status": "failed", "error": reply}]
-            else:
-                save_results(reply, folder / run.key, overwrite=True)
-                rows[run.key] = _job_rows(reply)
+    def show_progress() -> None:
+        progress("Sweep", 1 - (len(runs) - len(rows)) / len(pending))
+
+    if pending:
+        run_all(pending, workers, folder / FINISHED_RUNS, keep, show_progress)
+    if len(rows) == len(runs):
+        shutil.rmtree(folder / FINISHED_RUNS, ignore_errors=True)
 
 
 def _job_rows(results: Results) -> Rows:

@@ -1,22 +1,19 @@
 """One collective alone on the fabric, over a range of sizes, measured as nccl-tests does."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 from testbed.errors import ScenarioError
-from testbed.scenario.arms import check_parameters, load_arm
-from testbed.scenario.jobs import load_jobs, place
+from testbed.experiments.runner.requests import Experiment
+from testbed.experiments.runner.running import RunnerOptions, run_experiment
+from testbed.experiments.stages.resolve import resolve, settled
+from testbed.experiments.stages.run import run_whole
 from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.overrides import with_given
-from testbed.simulation.batch import Progress, simulate_all
 from testbed.simulation.engine_choice import choose_engine
-from testbed.simulation.modes import asked_mode, audit_for
-from testbed.simulation.readiness import settled_mode
-from testbed.simulation.run import Setup
+from testbed.simulation.modes import asked_mode
 
 # Bus bandwidth over algorithm bandwidth, for n ranks.
 BUS_FACTORS = {
@@ -45,8 +42,7 @@ def collective(
     engine: str | None = None,
     exact: bool = False,
     fast_forward: bool = False,
-    processes: int | None = None,
-    progress: Progress = lambda stage, share: None,
+    **runner_options: Unpack[RunnerOptions],
 ) -> pd.DataFrame:
     """A row per size: the mean time of `iterations` operations back to back, and GB/s.
 
@@ -63,28 +59,24 @@ def collective(
     chosen = with_given(overrides, seed=seed)
     base = load_scenario({**table, "jobs": [job], "record": {}}, chosen)
     ranks = base.jobs[0].ranks or ranks
-    arm, fabric = load_arm(cc or base.controller), base.topology.build()
-    if arm.remedy:
-        raise ScenarioError(f"+{arm.remedy} applies to competing jobs, not to one collective")
-    check_parameters(base, [arm.controller])
-    engine = choose_engine(engine)
-
     pieces = ranks if op in GATHERS else 1
     inputs_bytes = [max(1, size_bytes // pieces) for size_bytes in sizes_bytes]
-    setups = []
-    for input_bytes in inputs_bytes:
-        changes = {"jobs.periodic.size_mb": input_bytes / 1e6, "iterations": warmup + iterations}
-        sized = load_scenario(base, changes)
-        jobs = place(sized, fabric, load_jobs(sized, fabric), sized.seed)
-        setup = Setup(sized, fabric, arm, sized.seed, engine, asked_mode(exact, fast_forward), jobs)
-        mode = settled_mode(setup)
-        setups.append(replace(setup, mode=mode, audit=audit_for(mode)))
-    outcomes = simulate_all(setups, processes, partial(progress, op))
+    sized = [
+        load_scenario(
+            base, {"jobs.periodic.size_mb": size / 1e6, "iterations": warmup + iterations}
+        )
+        for size in inputs_bytes
+    ]
+    mode = asked_mode(exact, fast_forward)
+    resolved = resolve(sized, [cc or base.controller], choose_engine(engine), mode)
+    if remedy := resolved.setups[0].arm.remedy:
+        raise ScenarioError(f"+{remedy} applies to competing jobs, not to one collective")
+    setups = [settled([setup])[0] for setup in resolved.setups]  # each size has its own mode
+    experiment = Experiment(resolved.inputs, run_whole(op, dict(enumerate(setups))), setups)
+    outcomes = run_experiment(experiment, **runner_options)
 
     rows = []
-    for input_bytes, outcome in zip(inputs_bytes, outcomes, strict=True):
-        if not (outcome and outcome.totals["finished"]):
-            raise KeyboardInterrupt
+    for input_bytes, outcome in zip(inputs_bytes, outcomes.values(), strict=True):
         time_s = outcome.tables["iterations"]["duration_s"].iloc[warmup:].mean()
         algorithm_gb_per_s = input_bytes * pieces / time_s / 1e9
         rows.append(

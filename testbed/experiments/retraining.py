@@ -1,11 +1,11 @@
 """Train again under the schedules that the simulated network gave, for the true loss curves."""
 
-from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from testbed.analysis.accuracy import Accuracy, Retrained, retrained_path, time_to_loss
+from testbed.experiments.runner.requests import Progress
 from testbed.report.files import load_job_results, write_report
 from testbed.results.drafts import add_to_manifest
 from testbed.results.writing import write_whole
@@ -18,7 +18,7 @@ WORK_METRICS = ("local_steps",)  # work that shows in no message
 
 
 def retrain(
-    folder: str | PathLike[str], progress: Callable[[str, float], None] = lambda stage, share: None
+    folder: str | PathLike[str], progress: Progress = lambda stage, share: None
 ) -> Accuracy:
     """Run the trainings that the folder lacks, each distinct one once, and rebuild its report."""
     results = load_job_results(Path(folder))

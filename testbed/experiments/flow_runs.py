@@ -2,26 +2,28 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from testbed.errors import ScenarioError
+from testbed.experiments.runner.requests import Experiment
+from testbed.experiments.runner.running import RunnerOptions, run_experiment
+from testbed.experiments.stages.assemble import summary_of_runs
+from testbed.experiments.stages.resolve import settled
+from testbed.experiments.stages.run import run_until_interrupted
 from testbed.fabric_facts import facts_of
 from testbed.plan.traffic import Paths
+from testbed.remedies.registry import load_arm
 from testbed.results.inputs import InputReader
 from testbed.results.tables import Results
-from testbed.results.versions import versions
-from testbed.scenario.arms import check_parameters, load_arm, with_variant_tables
+from testbed.scenario.arms import check_parameters, with_variant_tables
 from testbed.scenario.loading import validated
 from testbed.scenario.overrides import with_given, with_overrides
 from testbed.scenario.schema import Settings
-from testbed.simulation.batch import Progress, simulate_all
 from testbed.simulation.engine_choice import choose_engine
-from testbed.simulation.modes import asked_mode, audit_for
-from testbed.simulation.readiness import settled_mode
+from testbed.simulation.modes import asked_mode
 from testbed.simulation.run import Prepare, Setup
 from topologies.fabric import Fabric
 from topologies.files import read_topology
@@ -32,8 +34,8 @@ FIRST_SOURCE_PORT = 10_000
 
 
 @dataclass(frozen=True)
-class Profile:
-    """Settings of the one model, and which form each controller's name stands for."""
+class SimulatorProfile:
+    """Our model set up as another simulator, with that one's form of each controller."""
 
     network: Mapping[str, Any] = field(default_factory=dict)
     variants: Mapping[str, str] = field(default_factory=dict)
@@ -52,7 +54,7 @@ def _hpcc_paths(fabric: Fabric, rows: Sequence[FlowRow]) -> list[Paths]:
 
 
 PROFILES = {
-    "hpcc-ns3": Profile(
+    "hpcc-ns3": SimulatorProfile(
         network={
             "payload_bytes": 1000,
             "header_bytes": 48,
@@ -84,12 +86,12 @@ def flows(
     fast_forward: bool = False,
     prepare: Prepare | None = None,
     pcap_folder: Path | None = None,
-    progress: Progress = lambda stage, share: None,
+    **runner_options: Unpack[RunnerOptions],
 ) -> Results:
     """Run each flow on a queue pair of its own. `paths` pins their routes."""
     if profile and profile not in PROFILES:
         raise ScenarioError(f"unknown profile '{profile}'; use {', '.join(PROFILES)}")
-    preset = PROFILES[profile] if profile else Profile()
+    preset = PROFILES[profile] if profile else SimulatorProfile()
     chosen = with_given(overrides, seed=seed)
     table = {"controller": cc, "network": dict(preset.network)}
     settings = validated(Settings, with_overrides(table, chosen, Settings.model_fields), "--set")
@@ -123,25 +125,15 @@ def flows(
         pcap_folder=pcap_folder,
     )
     inputs = reader.finish()
-    mode = settled_mode(setup)
-    setup = replace(setup, mode=mode, audit=audit_for(mode))
-    (outcome,) = simulate_all([setup], 1, partial(progress, "flows"))
-    if outcome is None:
-        raise KeyboardInterrupt
-    interrupted = not outcome.totals["finished"]
+    setups = settled([setup])
+    experiment = Experiment(inputs, run_until_interrupted("flows", setups), setups)
+    ran, interrupted = run_experiment(experiment, **runner_options)
     summary = {
         "name": Path(flow_file).stem,
-        "runs": [outcome.totals],
-        "controllers": [arm.name],
-        "seeds": [settings.seed],
-        "engine": engine,
-        "exact": exact,
-        "fast_forward": fast_forward,
+        **summary_of_runs(setups, ran, setup.mode, interrupted),
         "profile": profile,
         "files": files,
-        "prepared": bool(prepare),
-        "interrupted": interrupted,
-        "versions": versions(),
+        "experiment_id": experiment.id,
         "notes": ["The run was interrupted: unfinished flows are left out."] * interrupted,
     }
-    return Results(settings, summary, outcome.tables, inputs)
+    return Results(settings, summary, ran[0][1].tables, inputs)

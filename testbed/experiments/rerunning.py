@@ -1,85 +1,30 @@
-"""Run from the copies of the inputs, and check that a result folder repeats."""
+"""Check that a result folder repeats, from its own copies of the inputs."""
 
 import hashlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
 
 from testbed.errors import ScenarioError
-from testbed.experiment import compare
-from testbed.flow_runs import flows
+from testbed.experiments.comparison import compare
+from testbed.experiments.flow_runs import flows
+from testbed.results.copies import Copies, unpacked
 from testbed.results.folder import load_results
 from testbed.results.inputs import (
-    FOLDER,
-    Input,
     renamed_controller,
     renamed_files,
-    to_copies,
-    write_copies,
 )
-from testbed.results.naming import renamed_results, renamed_text
 from testbed.results.tables import Results
 from testbed.results.versions import differences
-from testbed.scenario.schema import Settings
-
-
-@dataclass(frozen=True)
-class Copies:
-    """Inputs written out for one run, under names that its results must not keep."""
-
-    inputs: Sequence[Input]
-    folder: Path
-
-    @property
-    def path(self) -> Callable[[str], str]:
-        return to_copies(self.inputs, self.folder)
-
-    @property
-    def _sources(self) -> dict[str, str]:
-        return {str(self.folder / each.copy): each.source for each in self.inputs}
-
-    def restored(self, text: str) -> str:
-        """With the inputs' original names in place of their copies'."""
-        return renamed_text(text, self._sources)
-
-    def relabelled(self, results: Results, settings: Settings) -> Results:
-        restored = renamed_results(results, self._sources)
-        return replace(restored, settings=settings, inputs=tuple(self.inputs))
-
-
-@contextmanager
-def unpacked(inputs: Sequence[Input]) -> Iterator[Copies]:
-    """Meanwhile, a controller's own modules are imported from their copies."""
-    modules = [
-        ".".join(Path(each.copy).with_suffix("").parts[1:]).removesuffix(".__init__")
-        for each in inputs
-        if each.imported_by
-    ]
-    originals = {name: sys.modules.pop(name) for name in modules if name in sys.modules}
-    with TemporaryDirectory() as scratch:
-        write_copies(inputs, Path(scratch))
-        search_path = sys.path[:]
-        sys.path[:0] = [str(Path(scratch, FOLDER))] if modules else []
-        try:
-            yield Copies(inputs, Path(scratch))
-        finally:
-            sys.path[:] = search_path
-            for name in modules:
-                sys.modules.pop(name, None)
-            sys.modules.update(originals)
 
 
 def rerun(folder: str | PathLike[str], *, engine: str | None = None, **options: Any) -> Results:
     """Repeat a result folder from its own files. `summary["rerun"]` says whether all matched.
 
-    Options are `processes`, `prepare`, `pcap_folder` and `progress`, as in `compare`.
+    Options are `prepare`, `pcap_folder` and the `RunnerOptions`, as in `compare`.
     """
     if Path(folder, "sweep.json").exists():
         raise ScenarioError(f"{folder}: is a sweep; name one of the result folders in its runs/")
@@ -120,7 +65,6 @@ def _run(earlier: Results, copies: Copies, engine: str | None, options: dict[str
         return compare(
             table, names, seeds=len(summary["seeds"]), check="check" in earlier.tables, **options
         )
-    options.pop("processes", None)
     files = {role: copies.path(name) for role, name in summary["files"].items()}
     options |= {"profile": summary["profile"], "paths": files.get("paths"), "overrides": table}
     return flows(files["topology"], files["flows"], names[0], **options)

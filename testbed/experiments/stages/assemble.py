@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from testbed.cassini.profiles import score_table, shift_table
+from testbed.analysis.notes import explain
+from testbed.experiments.stages.baselines import Baselines, isolated_times_s
 from testbed.results.inputs import Input
 from testbed.results.tables import ITERATION_COLUMNS, ITERATION_KEY, Results
 from testbed.results.versions import versions
 from testbed.scenario.jobs import Workload
 from testbed.scenario.schema import Scenario
-from testbed.simulation.alone import Baselines, Profiles, isolated_times_s, profiles_of
+from testbed.simulation.modes import Mode
 from testbed.simulation.run import Outcome, Setup
 
 
@@ -20,11 +21,12 @@ def assemble(
     setups: Sequence[Setup],
     ran: Sequence[tuple[Setup, Outcome]],
     baselines: Sequence[Baselines],
-    profiles: Profiles,
     inputs: tuple[Input, ...],
+    asked: Mode,
+    interrupted: bool,
 ) -> Results:
     """`ran` holds those of `setups` that began, and `baselines` the jobs alone for each."""
-    parts = [_labelled(*run, alone, profiles) for run, alone in zip(ran, baselines, strict=True)]
+    parts = [_labelled(*run, alone) for run, alone in zip(ran, baselines, strict=True)]
     tables = {
         name: pd.concat([part[name] for part in parts if name in part], ignore_index=True)
         for name in dict.fromkeys(name for part in parts for name in part)
@@ -37,15 +39,30 @@ def assemble(
     placed = {setup.seed: setup.jobs for setup in setups}
     summary = {
         "name": scenario.name,
+        **summary_of_runs(setups, ran, asked, interrupted),
+        "jobs": [_describe(job, placed) for job in setups[0].measured_jobs],
+    }
+    results = Results(scenario, summary, tables, inputs)
+    uses_mlcc = any(setup.arm.controller.mlcc_variant for setup in setups)
+    summary["notes"] = list(explain(results, uses_mlcc))
+    return results
+
+
+def summary_of_runs(
+    setups: Sequence[Setup], ran: Sequence[tuple[Setup, Outcome]], asked: Mode, interrupted: bool
+) -> dict[str, Any]:
+    """The keys of summary.json that jobs and plain flows have in common."""
+    return {
         "runs": [outcome.totals for _, outcome in ran],
         "controllers": list(dict.fromkeys(setup.arm.name for setup in setups)),
-        "seeds": list(placed),
+        "seeds": list(dict.fromkeys(setup.seed for setup in setups)),
         "engine": setups[0].engine,
+        "exact": asked is Mode.EXACT,
+        "fast_forward": asked is Mode.FAST_FORWARD,
         "prepared": bool(setups[0].prepare),
-        "jobs": [_describe(job, placed) for job in setups[0].measured_jobs],
+        "interrupted": interrupted,
         "versions": versions(),
     }
-    return Results(scenario, summary, tables, inputs)
 
 
 def _losses(job: Workload, count: int) -> Any:
@@ -54,9 +71,7 @@ def _losses(job: Workload, count: int) -> Any:
     return np.append(captured, np.full(count, np.nan))[:count]
 
 
-def _labelled(
-    setup: Setup, outcome: Outcome, alone: Baselines, profiles: Profiles
-) -> dict[str, pd.DataFrame]:
+def _labelled(setup: Setup, outcome: Outcome, alone: Baselines) -> dict[str, pd.DataFrame]:
     tables = dict(outcome.tables)
     rows, isolated_s = tables["iterations"], isolated_times_s(setup, alone)
     counts = rows["job"].value_counts()
@@ -65,9 +80,8 @@ def _labelled(
         isolated_s=np.concatenate([isolated_s[job.name][:count] for job, count in done]),
         loss=np.concatenate([_losses(job, count) for job, count in done]),
     )
-    if setup.arm.remedy == "cassini":
-        tables["compatibility"] = score_table(profiles_of(setup, profiles), setup.fabric)
-        tables["shifts"] = shift_table(profiles_of(setup, profiles), setup.slots, rows)
+    for remedy in setup.remedies:
+        tables |= remedy.tables(setup, outcome)
     return {
         name: table.assign(cc=setup.arm.name, seed=setup.seed)[["cc", "seed", *table]]
         for name, table in tables.items()

@@ -1,7 +1,6 @@
 """From the axes of a sweep to its runs, each named by a hash of all that decides its numbers."""
 
 import copy
-import hashlib
 import itertools
 import json
 import math
@@ -14,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from testbed.errors import ScenarioError
+from testbed.experiments.runner.requests import short_hash
+from testbed.remedies.registry import load_arm
 from testbed.results.inputs import (
     Input,
     InputReader,
     named_files,
     renamed_files,
 )
-from testbed.scenario.arms import Arm, check_parameters, load_arm, parameter_overrides
+from testbed.scenario.arms import Arm, check_parameters, parameter_overrides
 from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.overrides import parse_value
 from testbed.scenario.schema import Scenario
@@ -30,32 +31,23 @@ MAX_RUNS = 50_000
 
 
 @dataclass(frozen=True)
-class Run:
-    """One scenario under its own controller and seed, with all that a worker needs."""
+class GridRun:
+    """One scenario under its own controller and seed, with the files that it needs."""
 
     scenario: Scenario
     inputs: tuple[Input, ...]
-    base_controller: str
     engine: str
     mode: Mode
     versions: Mapping[str, str]
 
     @cached_property
     def key(self) -> str:
-        return self._hash(self.scenario, self.scenario.controller)
-
-    @cached_property
-    def isolated_key(self) -> str:
-        """Equal for runs whose jobs take the same time alone."""
-        plain = {"controller": self.base_controller, "mlcc": {}}
-        return self._hash(self.scenario.model_copy(update=plain), self.base_controller)
-
-    def _hash(self, scenario: Scenario, label: str) -> str:
         """Files count by name and content, so that moving them changes nothing."""
         files = {each.source: [each.copy.split("/")[-1], each.sha256] for each in self.inputs}
-        table = renamed_files(scenario, lambda name: ":".join(files[name]))
-        facts = [table, label, sorted(files.values()), self.engine, self.mode.value, self.versions]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:20]
+        table = renamed_files(self.scenario, lambda name: ":".join(files[name]))
+        facts = [table, self.scenario.controller, sorted(files.values())]
+        facts += [self.engine, self.mode.value, self.versions]
+        return short_hash(json.dumps(facts, sort_keys=True))
 
 
 @dataclass(frozen=True)
@@ -63,7 +55,7 @@ class Cell:
     """A place in the grid. Cells that differ only in what their run ignores share it."""
 
     values: dict[str, Any]  # by varied key, then cc and seed
-    run: Run
+    run: GridRun
 
 
 def parse_axes(assignments: Iterable[str]) -> dict[str, list[Any]]:
@@ -124,7 +116,7 @@ def build_grid(
     overrides: Mapping[str, Any],
     **common: Any,
 ) -> list[Cell]:
-    """Every key and value is checked here, before anything runs. `common` goes to each `Run`."""
+    """Every key and value is checked here, before anything runs. `common` goes to each run."""
     varied = {key: _distinct(key, values) for key, values in axes.items()}
     if "cc" in varied or "controller" in varied:
         raise ScenarioError("list the controllers with --cc A,B, not with --vary")
@@ -155,7 +147,7 @@ def build_grid(
             needed = _needed(trimmed, inputs)
             for seed in range(scenario.seed, scenario.seed + seeds):
                 seeded = trimmed.model_copy(update={"seed": seed})
-                run = Run(seeded, needed, arms[0].base.name, **common)
+                run = GridRun(seeded, needed, **common)
                 cells.append(Cell({**values, "cc": name, "seed": seed}, run))
     return cells
 

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from testbed.cassini.circle import link_score
-from testbed.cassini.shifts import Profile, shared_ports
-from testbed.plan.traffic import Slot
+from testbed.remedies.cassini.circle import link_score
+from testbed.remedies.cassini.shifts import DemandProfile, Slot, shared_ports
 from testbed.simulation.run import Outcome, Setup
 from topologies.fabric import Fabric
 
@@ -29,7 +28,12 @@ def profiling_run(alone: Setup) -> Setup:
     )
 
 
-def read_profile(name: str, outcome: Outcome) -> Profile:
+def read_profiles(outcomes: Mapping[str, Outcome]) -> list[DemandProfile]:
+    """From each job's profiling run, by its name."""
+    return [_read_profile(name, outcome) for name, outcome in outcomes.items()]
+
+
+def _read_profile(name: str, outcome: Outcome) -> DemandProfile:
     rows, sent_bytes = outcome.tables["iterations"], outcome.tables["demand"]
     durations_s = rows["duration_s"].to_numpy()[1:]
     part_s = durations_s.mean() / sent_bytes.shape[1]
@@ -40,10 +44,10 @@ def read_profile(name: str, outcome: Outcome) -> Profile:
     }
     # Iterations longer than the mean put more than its length's worth into a part.
     loads = {port: np.minimum(1, load) for port, load in loads.items()}
-    return Profile(name, float(rows["start_s"].iloc[0]), durations_s, loads)
+    return DemandProfile(name, float(rows["start_s"].iloc[0]), durations_s, loads)
 
 
-def score_table(profiles: Sequence[Profile], fabric: Fabric) -> pd.DataFrame:
+def score_table(profiles: Sequence[DemandProfile], fabric: Fabric) -> pd.DataFrame:
     """A row per direction of each shared link. `load` is the mean demand over its rate."""
     rows = []
     for port, jobs in shared_ports(profiles).items():
@@ -57,7 +61,7 @@ def score_table(profiles: Sequence[Profile], fabric: Fabric) -> pd.DataFrame:
 
 
 def shift_table(
-    profiles: Sequence[Profile], slots: Mapping[str, Slot], iterations: pd.DataFrame
+    profiles: Sequence[DemandProfile], slots: Mapping[str, Slot], iterations: pd.DataFrame
 ) -> pd.DataFrame:
     """A job with no slot has no period or shift."""
     chosen = [slots.get(profile.name, Slot(np.nan, np.nan)) for profile in profiles]

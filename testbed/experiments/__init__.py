@@ -1,0 +1,1 @@
+"""What the commands simulate: each experiment is put together from `stages`, on one `runner`."""

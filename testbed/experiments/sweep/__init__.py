@@ -1,0 +1,1 @@
+"""A grid of experiments of one run each, with one table and figure."""

@@ -1,0 +1,1 @@
+"""Remedies for contention. Each module here that defines a `Remedy` is found by `registry`."""
