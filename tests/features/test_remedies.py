@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 import testbed
+from testbed import remedies
 from testbed.experiments.compatibility import compatibility
 from testbed.remedies.cassini.circle import circles, link_score
+from testbed.remedies.registry import all_remedies
 
 
 def on_for(percent):
@@ -125,3 +127,24 @@ def test_annealing_makes_only_slowed_jobs_wait(run, dumbbell, job):
     waits = waits_s(3, True)
     assert len(waits) > 3 and (waits["iteration"] % 2 == 1).all()
     assert waits["waiting_s"].max() < 0.00301
+
+
+LATE_START = """
+from dataclasses import replace
+from testbed.remedies.interface import Remedy
+
+class LateStart(Remedy):
+    suffix = title = about = "late"
+
+    def adjusted(self, tenant):
+        return replace(tenant, start_ps=tenant.number * 10**9)
+"""
+
+
+def test_a_new_remedy_is_one_file(run, dumbbell, job, tmp_path, monkeypatch, request):
+    (tmp_path / "late.py").write_text(LATE_START)
+    monkeypatch.setattr(remedies, "__path__", [*remedies.__path__, str(tmp_path)])
+    request.addfinalizer(all_remedies.cache_clear)
+    all_remedies.cache_clear()
+    results = run(dumbbell(job(1, 1, copies=2), iterations=1), "dcqcn,dcqcn+late", processes=2)
+    assert results.iterations["start_s"].tolist() == [0, 0, 0, 0.001]

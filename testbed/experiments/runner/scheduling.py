@@ -186,6 +186,7 @@ class Runner:
         self._progress.update(request, 1)
         if answer is not None and not isinstance(answer, Exception):
             self._store.save(request, answer)
+            self._report_progress()
         self._deliver(request.key, answer)
 
     def _deliver(self, key: str, answer: Any) -> None:

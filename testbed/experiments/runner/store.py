@@ -68,16 +68,18 @@ class RunStore:
 
 
 def _as_record(table: pd.DataFrame) -> dict[str, Any]:
-    is_numbered = table.index.equals(pd.RangeIndex(len(table)))
-    columns = [
-        (name, str(column.dtype), column.astype(object).where(column.notna(), None).tolist())
-        for name, column in table.items()
-    ]
-    return {"index": None if is_numbered else table.index.tolist(), "columns": columns}
+    is_numbered = table.index.identical(pd.RangeIndex(len(table)))
+    return {
+        "index": None if is_numbered else _typed_values(table.index.to_series()),
+        "columns": [(name, _typed_values(column)) for name, column in table.items()],
+    }
+
+
+def _typed_values(column: pd.Series) -> dict[str, Any]:
+    values = column.astype(object).where(column.notna(), None)
+    return {"data": values.tolist(), "dtype": str(column.dtype)}
 
 
 def _as_table(record: dict[str, Any]) -> pd.DataFrame:
-    index = record["index"]
-    return pd.DataFrame(
-        {name: pd.Series(values, index, dtype) for name, dtype, values in record["columns"]}
-    )
+    table = pd.DataFrame({name: pd.Series(**column) for name, column in record["columns"]})
+    return table.set_axis(pd.Index(**record["index"])) if record["index"] else table

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
+from testbed.jit.compiler import cache_folder
 from testbed.remedies.registry import load_arm
 from testbed.results.inputs import Input, InputReader
+from testbed.results.writing import naming_in_errors
 from testbed.scenario.arms import check_parameters
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.schema import Scenario
@@ -66,7 +68,8 @@ def resolve(
 
 def settled(setups: Sequence[Setup], check: bool = False) -> list[Setup]:
     """Runs that are to be compared, all in one mode. `check` audits the sampled ones for longer."""
-    check_runnable(setups)
+    with naming_in_errors(cache_folder()):  # it compiles, and writes nothing else
+        check_runnable(setups)
     mode = settled_mode(setups[0])
     return [in_mode(setup, mode, check) for setup in setups]
 
