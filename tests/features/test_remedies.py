@@ -95,7 +95,14 @@ def test_a_job_over_five_percent_late_misses_its_slot(run, dumbbell, job, sleep_
 def test_cassini_with_prepare_and_through_a_result_folder(run, dumbbell, job, tmp_path):
     pytest.importorskip("ns3")
     scenario = dumbbell(job(2, 2, copies=2), iterations=6)
-    results = run(scenario, "dcqcn+cassini", engine="ns3", exact=False, prepare=lambda _: None)
+    results = run(
+        scenario,
+        "dcqcn+cassini",
+        engine="ns3",
+        exact=False,
+        fast_forward=True,
+        prepare=lambda _: None,
+    )
     assert slowdowns(results, "dcqcn+cassini").max() < 1.03
     testbed.save_results(results, tmp_path)
     loaded = testbed.load_results(tmp_path)
