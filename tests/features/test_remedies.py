@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 import testbed
-from testbed.cassini.circle import circles, link_score
-from testbed.experiment import compatibility
+from testbed import remedies
+from testbed.experiments.compatibility import compatibility
+from testbed.remedies.cassini.circle import circles, link_score
+from testbed.remedies.registry import all_remedies
 
 
 def on_for(percent):
@@ -93,7 +95,14 @@ def test_a_job_over_five_percent_late_misses_its_slot(run, dumbbell, job, sleep_
 def test_cassini_with_prepare_and_through_a_result_folder(run, dumbbell, job, tmp_path):
     pytest.importorskip("ns3")
     scenario = dumbbell(job(2, 2, copies=2), iterations=6)
-    results = run(scenario, "dcqcn+cassini", engine="ns3", exact=False, prepare=lambda _: None)
+    results = run(
+        scenario,
+        "dcqcn+cassini",
+        engine="ns3",
+        exact=False,
+        fast_forward=True,
+        prepare=lambda _: None,
+    )
     assert slowdowns(results, "dcqcn+cassini").max() < 1.03
     testbed.save_results(results, tmp_path)
     loaded = testbed.load_results(tmp_path)
@@ -125,3 +134,24 @@ def test_annealing_makes_only_slowed_jobs_wait(run, dumbbell, job):
     waits = waits_s(3, True)
     assert len(waits) > 3 and (waits["iteration"] % 2 == 1).all()
     assert waits["waiting_s"].max() < 0.00301
+
+
+LATE_START = """
+from dataclasses import replace
+from testbed.remedies.interface import Remedy
+
+class LateStart(Remedy):
+    suffix = title = about = "late"
+
+    def adjusted(self, tenant):
+        return replace(tenant, start_ps=tenant.number * 10**9)
+"""
+
+
+def test_a_new_remedy_is_one_file(run, dumbbell, job, tmp_path, monkeypatch, request):
+    (tmp_path / "late.py").write_text(LATE_START)
+    monkeypatch.setattr(remedies, "__path__", [*remedies.__path__, str(tmp_path)])
+    request.addfinalizer(all_remedies.cache_clear)
+    all_remedies.cache_clear()
+    results = run(dumbbell(job(1, 1, copies=2), iterations=1), "dcqcn,dcqcn+late", processes=2)
+    assert results.iterations["start_s"].tolist() == [0, 0, 0, 0.001]
