@@ -15,7 +15,7 @@ from traces.graph import Decision, Trace
 from traces.training import codes
 from traces.training.catalog import make_recipe
 from traces.training.data import load_data
-from traces.training.harness import Run, train_many
+from traces.training.harness import TrainingRun, train_many
 from traces.training.options import GradientCodingOptions, Options
 
 SEEDS = range(3)
@@ -38,7 +38,7 @@ def compare(
 ) -> list[list[Trace]]:
     """For each variant, a trace per seed."""
     runs = [
-        Run(
+        TrainingRun(
             recipe=make_recipe(
                 method,
                 workers=workers,

@@ -10,7 +10,8 @@ from testbed.report.files import load_job_results, write_report
 from testbed.results.drafts import add_to_manifest
 from traces.graph import COLLECTIVES, POINT_TO_POINT, Trace
 from traces.training.catalog import make_recipe
-from traces.training.harness import Run, train_many
+from traces.training.harness import TrainingRun as Run
+from traces.training.harness import train_many
 
 RUNS_AT_ONCE = 6  # share one import of torch; an interruption loses no more than these
 WORK_METRICS = ("local_steps",)  # work that shows in no message

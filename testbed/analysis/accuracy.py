@@ -18,7 +18,7 @@ from testbed.results.tables import ITERATION_KEY, Results
 from testbed.scenario.schema import Scenario
 from traces.graph import Decision
 from traces.training.catalog import METHODS, Recipe
-from traces.training.harness import Run
+from traces.training.harness import TrainingRun as Run
 
 RETRAINED_FOLDER = "retrained"
 RUN_KEY = ["cc", "seed", "job"]

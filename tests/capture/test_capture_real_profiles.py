@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from traces.activity import rank_activity
-from traces.activity.calls import Job, find_calls
+from traces.activity.calls import JobLayout, find_calls
 from traces.activity.events import read_events
 from traces.capture import profiled
 from traces.capture.labels import SPAN_PREFIX
@@ -23,7 +23,7 @@ HOST_CATEGORIES = {"cpu_op", "user_annotation", "operator"}  # which the live pa
 def capture_from(events, world_size, folder, monkeypatch):
     """Make the profile's calls on a recorder, and give its spans the times that they had."""
     profile = read_events(events, None)
-    calls, _ = find_calls(profile, Job(0, world_size, {}), None)
+    calls, _ = find_calls(profile, JobLayout(0, world_size, {}), None)
     calls = [call for call in calls if call.node]
     header = {"run": "", "rank": 0, "world_size": world_size}
     header["origin"] = {"command": "", "backend": "fake"}  # one rank stands for all

@@ -10,7 +10,7 @@ from testbed.analysis.accuracy import time_to_loss
 from traces.bundled import trace_path
 from traces.storage import load_trace, save_trace
 from traces.training.catalog import make_recipe
-from traces.training.harness import Run, train_many
+from traces.training.harness import TrainingRun, train_many
 
 CAPTURED, REPLAYED = 4, 6
 
@@ -77,7 +77,9 @@ def traces(tmp_path_factory):
         "proxskip": (2, {}),
     }
     runs = [
-        Run(recipe=make_recipe(method, workers=workers, iterations=CAPTURED, options=options))
+        TrainingRun(
+            recipe=make_recipe(method, workers=workers, iterations=CAPTURED, options=options)
+        )
         for method, (workers, options) in methods.items()
     ]
     for method, trace in zip(methods, train_many(runs), strict=True):

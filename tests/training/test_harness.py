@@ -15,7 +15,7 @@ from traces.graph import Decision, TraceError
 from traces.storage import load_trace
 from traces.training import harness
 from traces.training.catalog import METHODS, make_recipe
-from traces.training.harness import Run, recipe_of, retrain, train, train_many
+from traces.training.harness import TrainingRun, recipe_of, retrain, train, train_many
 
 N, ROUNDS, VALUE = 3, 6, 4
 LOGISTIC, TRANSFORMER = 650, 106_314  # parameters, on digits
@@ -47,7 +47,7 @@ VARIANTS = {
 def captured():
     cases = {method: (method, {}, None) for method in METHODS} | VARIANTS
     runs = [
-        Run(
+        TrainingRun(
             recipe=make_recipe(method, workers=N, iterations=ROUNDS, options=options), schedule=plan
         )
         for method, options, plan in cases.values()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from traces.activity.calls import Job, ProcessGroup, find_calls
+from traces.activity.calls import JobLayout, ProcessGroup, find_calls
 from traces.activity.events import read_events
 from traces.activity.streams import follow_streams
 from traces.graph import Node
@@ -45,7 +45,7 @@ def rank_activity(
     thread's GPU work if `on_stream`, and holds up the host for `blocked_ns`.
     """
     profile = read_events(events, labelled)
-    job = Job(rank, world_size, group_ranks or {})
+    job = JobLayout(rank, world_size, group_ranks or {})
     calls, groups = find_calls(profile, job, labelled)
     timeline = follow_streams(profile, calls, needs_every_kernel=labelled is None)
     return Activity(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from traces.activity import sizes
-from traces.activity.events import DIRECT_CALL, NO_ARGS, Profile, Span, by_start
+from traces.activity.events import DIRECT_CALL, NO_ARGS, ProfileEvents, Span, by_start
 from traces.graph import POINT_TO_POINT, Node, Op, TraceError
 
 # Matched in order against the start of a name, without its underscores.
@@ -35,7 +35,9 @@ class ProcessGroup:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobLayout:
+    """The profiled rank, and what is known of the job around it."""
+
     rank: int
     world_size: int
     group_ranks: Mapping[str, Sequence[int]]
@@ -76,7 +78,7 @@ def operation(name: str) -> Op | None:
 
 
 def find_calls(
-    profile: Profile, job: Job, labelled: Mapping[str, Node] | None
+    profile: ProfileEvents, job: JobLayout, labelled: Mapping[str, Node] | None
 ) -> tuple[list[Call], tuple[ProcessGroup, ...]]:
     """The calls made during the steps, in order, and the groups that their nodes refer to."""
     calls = _nest([span for span in profile.communication if not span.name.startswith("gloo:")])
@@ -118,7 +120,7 @@ def _nest(spans: list[Span]) -> list[Call]:
     return calls
 
 
-def _attach_workers(calls: list[Call], profile: Profile, adopt: bool) -> list[Call]:
+def _attach_workers(calls: list[Call], profile: ProfileEvents, adopt: bool) -> list[Call]:
     """Pair calls with gloo's spans. Before PyTorch 1.13 those spans are all there is."""
     workers = [span for span in profile.communication if span.name.startswith("gloo:")]
     if adopt and not any(span.name.startswith("c10d::") for span in profile.communication):
@@ -141,7 +143,7 @@ def _attach_workers(calls: list[Call], profile: Profile, adopt: bool) -> list[Ca
     return []
 
 
-def _attach_kernels(calls: list[Call], profile: Profile, adopt: bool) -> list[Call]:
+def _attach_kernels(calls: list[Call], profile: ProfileEvents, adopt: bool) -> list[Call]:
     """Give calls the NCCL kernels launched inside them. Returns calls known by a kernel alone."""
     kernels: dict[int | None, list[Span]] = defaultdict(list)
     by_label = {call.outer.name: call for call in calls}
@@ -175,7 +177,7 @@ def _attach_kernels(calls: list[Call], profile: Profile, adopt: bool) -> list[Ca
     return adopted
 
 
-def _describe(calls: list[Call], job: Job, notes: list[str]) -> tuple[ProcessGroup, ...]:
+def _describe(calls: list[Call], job: JobLayout, notes: list[str]) -> tuple[ProcessGroup, ...]:
     """Fill in each call's group, size, root and peer."""
     # Each process group has a stream of its own, so one call's shapes size the others' group.
     size_on_stream = {
@@ -205,7 +207,7 @@ def _describe(calls: list[Call], job: Job, notes: list[str]) -> tuple[ProcessGro
     return tuple(groups)
 
 
-def _recorded_group(record: Mapping[str, Any], job: Job) -> ProcessGroup | None:
+def _recorded_group(record: Mapping[str, Any], job: JobLayout) -> ProcessGroup | None:
     name = str(record.get("Process Group Name", ""))
     start, stride = record.get("Global rank start", -1), record.get("Global rank stride", 0)
     size = record.get("Group size", 0)
@@ -221,7 +223,7 @@ def _recorded_group(record: Mapping[str, Any], job: Job) -> ProcessGroup | None:
     return None
 
 
-def _smallest_group(job: Job, notes: list[str]) -> ProcessGroup:
+def _smallest_group(job: JobLayout, notes: list[str]) -> ProcessGroup:
     """All-reduces that bypass NCCL serve tensor parallelism, and do not record their group."""
     listed = (ranks for ranks in job.group_ranks.values() if job.rank in ranks and len(ranks) > 1)
     members = min(map(tuple, [*listed, range(job.world_size)]), key=len)
@@ -242,7 +244,7 @@ def _group_size(call: Call) -> int | None:
     return whole // piece if piece else None
 
 
-def _assumed_members(size: int, job: Job, notes: list[str]) -> tuple[int, ...]:
+def _assumed_members(size: int, job: JobLayout, notes: list[str]) -> tuple[int, ...]:
     fix = "PyTorch 2.3 and later record groups on NCCL; `testbed capture` does on any back end"
     known = {tuple(ranks) for ranks in job.group_ranks.values() if job.rank in ranks}
     fitting = [ranks for ranks in known if len(ranks) == size]
@@ -269,7 +271,7 @@ def _root(call: Call, op: Op, notes: list[str]) -> int:
     return 0
 
 
-def _with_peer(node: Node, call: Call, group: ProcessGroup, job: Job) -> Node:
+def _with_peer(node: Node, call: Call, group: ProcessGroup, job: JobLayout) -> Node:
     recorded = call.record.get("Dst Rank" if node.op == "send" else "Src Rank")
     scalars = [int(text) for text in sizes.scalars(call.args_of("c10d::")) if text.isdigit()]
     tag = scalars[-1] if scalars and call.worker else 0  # NCCL ignores tags
@@ -282,7 +284,9 @@ def _with_peer(node: Node, call: Call, group: ProcessGroup, job: Job) -> Node:
     raise TraceError(f"a {node.op} names no peer; {RECORD_SHAPES}, or use `testbed capture`")
 
 
-def _with_size(node: Node, call: Call, group: ProcessGroup, job: Job, notes: list[str]) -> Node:
+def _with_size(
+    node: Node, call: Call, group: ProcessGroup, job: JobLayout, notes: list[str]
+) -> Node:
     members = len(group.members)
     if node.op == "barrier" or (
         node.op == "scatter" and group.members.index(job.rank) != node.root

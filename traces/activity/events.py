@@ -49,7 +49,7 @@ class Span:
 
 
 @dataclass
-class Profile:
+class ProfileEvents:
     """One rank's events. Every list of spans is in order of start."""
 
     steps: list[Span] = field(default_factory=list)
@@ -66,9 +66,11 @@ class Profile:
     notes: list[str] = field(default_factory=list)
 
 
-def read_events(events: Iterable[Mapping[str, Any]], labels: Container[str] | None) -> Profile:
+def read_events(
+    events: Iterable[Mapping[str, Any]], labels: Container[str] | None
+) -> ProfileEvents:
     """With `labels`, the caller has seen the calls, and none that bypasses it communicates."""
-    profile = Profile()
+    profile = ProfileEvents()
     for position, event in enumerate(events):
         try:
             if event.get("ph") == "X":
@@ -92,7 +94,7 @@ def communicates(kernel: str, direct: bool) -> bool:
     return bool(NCCL_KERNEL.match(kernel) or (direct and DIRECT_KERNEL.search(kernel)))
 
 
-def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str] | None) -> None:
+def _keep(profile: ProfileEvents, event: Mapping[str, Any], labels: Container[str] | None) -> None:
     category, name = event.get("cat", "").lower(), event["name"]
     args = event.get("args") or NO_ARGS
     start_ns = round(event["ts"] * 1000)
@@ -126,7 +128,7 @@ def _keep(profile: Profile, event: Mapping[str, Any], labels: Container[str] | N
             profile.gradient_users.append(Span(name, start_ns, end_ns, thread))
 
 
-def _restore_lost_launches(profile: Profile) -> None:
+def _restore_lost_launches(profile: ProfileEvents) -> None:
     """Older profilers miss launches through CUDA's driver, but number them with the other calls."""
     lost = {span.correlation for span in profile.device if span.communicates and span.correlation}
     lost.difference_update(call.correlation for call in profile.runtime)
@@ -141,7 +143,7 @@ def _restore_lost_launches(profile: Profile) -> None:
     profile.runtime.sort(key=by_start)
 
 
-def _settle_steps(profile: Profile) -> None:
+def _settle_steps(profile: ProfileEvents) -> None:
     steps = profile.steps
     if len(steps) > 1:
         *whole, last = (step.end_ns - step.start_ns for step in steps)

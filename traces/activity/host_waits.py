@@ -5,14 +5,14 @@ from collections.abc import Hashable
 
 from traces.activity import sizes
 from traces.activity.calls import Call
-from traces.activity.events import Profile, by_start
+from traces.activity.events import ProfileEvents, by_start
 
 # Python spends up to this long between two operators without waiting for anything.
 INTERPRETER_GAP_NS = 200_000
 
 
 class HostWaits:
-    def __init__(self, profile: Profile, calls: list[Call]) -> None:
+    def __init__(self, profile: ProfileEvents, calls: list[Call]) -> None:
         self._profile = profile
         self._calls = calls
         self._busy: dict[Hashable, tuple[list[int], list[int]]] = {}

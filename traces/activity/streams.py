@@ -13,7 +13,7 @@ from functools import partial
 from operator import attrgetter, itemgetter
 
 from traces.activity.calls import Call
-from traces.activity.events import Profile, Span, by_start
+from traces.activity.events import ProfileEvents, Span, by_start
 from traces.activity.host_waits import HostWaits
 from traces.activity.timeline import Moment, Timeline
 from traces.graph import TraceError
@@ -40,7 +40,7 @@ class Stream:
         return self.ends[-1:] + self.gates
 
 
-def follow_streams(profile: Profile, calls: list[Call], needs_every_kernel: bool) -> Timeline:
+def follow_streams(profile: ProfileEvents, calls: list[Call], needs_every_kernel: bool) -> Timeline:
     if not profile.device and any(s.name.startswith("nccl:") for c in calls for s in c.spans):
         raise TraceError("it has NCCL calls but no GPU times; profile with ProfilerActivity.CUDA")
     walk = _Walk(profile, calls)
@@ -55,7 +55,7 @@ def follow_streams(profile: Profile, calls: list[Call], needs_every_kernel: bool
 
 
 class _Walk:
-    def __init__(self, profile: Profile, calls: list[Call]) -> None:
+    def __init__(self, profile: ProfileEvents, calls: list[Call]) -> None:
         self.profile, self.calls = profile, calls
         self.work = _work_by_launch(profile)
         self.timeline = Timeline(_first_iteration_start_ns(profile, self.work))
@@ -282,7 +282,7 @@ class _Walk:
             )
 
 
-def _work_by_launch(profile: Profile) -> dict[Span, list[Span]]:
+def _work_by_launch(profile: ProfileEvents) -> dict[Span, list[Span]]:
     """GPU work by runtime call. Work whose launch was lost goes with its stream's previous work."""
     launches = {call.correlation: call for call in profile.runtime}
     work: dict[Span, list[Span]] = defaultdict(list)
@@ -295,7 +295,7 @@ def _work_by_launch(profile: Profile) -> dict[Span, list[Span]]:
     return work
 
 
-def _first_iteration_start_ns(profile: Profile, work: dict[Span, list[Span]]) -> int:
+def _first_iteration_start_ns(profile: ProfileEvents, work: dict[Span, list[Span]]) -> int:
     """The first step's start, or the end of the earlier compute that its work queued behind."""
     start_ns = profile.steps[0].start_ns
     firsts: dict[Hashable, tuple[Span, Span]] = {}  # per stream, the steps' first work and launch

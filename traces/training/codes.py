@@ -9,12 +9,12 @@ worker j's weight for chunk u of subset i's gradient in row uk + i.
 from dataclasses import dataclass
 from itertools import combinations
 from math import isqrt
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from traces.graph import TraceError
-from traces.training.options import GradientCodingOptions
 
 Matrix = NDArray[np.floating]
 
@@ -147,7 +147,24 @@ class Code:
         return float(np.mean(errors))
 
 
-def choose_code(options: GradientCodingOptions, workers: int) -> Code:
+class CodeOptions(Protocol):
+    """The options of gradient coding that decide its code."""
+
+    @property
+    def assignment(self) -> str: ...
+    @property
+    def encoding(self) -> str: ...
+    @property
+    def chunks(self) -> int: ...
+    @property
+    def load(self) -> int: ...
+    @property
+    def spread(self) -> float | None: ...
+    @property
+    def stragglers(self) -> int: ...
+
+
+def choose_code(options: CodeOptions, workers: int) -> Code:
     encoding, chunks, name = options.encoding, options.chunks, options.assignment
     if encoding == "uncoded":
         return Code(np.eye(workers), encoding, chunks=1)

@@ -25,13 +25,13 @@ REQUEST_FILE, FAILURE_FILE = "request.json", "failure.txt"
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class Run(BaseModel):
+class TrainingRun(BaseModel):
     recipe: Recipe
     schedule: Sequence[Decision] | None = None
 
 
 class Request(BaseModel):
-    runs: list[Run]
+    runs: list[TrainingRun]
 
 
 def train(
@@ -48,7 +48,7 @@ def train(
     recipe = make_recipe(method, workers=workers, iterations=iterations, seed=seed, options=options)
     target = Path(out)
     check_writable(target)
-    (trace,) = train_many([Run(recipe=recipe, schedule=schedule)])
+    (trace,) = train_many([TrainingRun(recipe=recipe, schedule=schedule)])
     save_trace(trace, target)
     return trace
 
@@ -80,7 +80,7 @@ def recipe_of(trace: Trace) -> Recipe:
         raise TraceError("only a trace from `testbed train` can be trained again") from None
 
 
-def train_many(runs: Sequence[Run]) -> list[Trace]:
+def train_many(runs: Sequence[TrainingRun]) -> list[Trace]:
     """One run after another, importing torch only once. Nothing is saved."""
     for run in runs:
         _check_schedule(run)
@@ -100,7 +100,7 @@ def trace_path(folder: Path, number: int) -> Path:
     return folder / f"{number}.trace"
 
 
-def _check_schedule(run: Run) -> None:
+def _check_schedule(run: TrainingRun) -> None:
     if run.schedule is None:
         return
     recipe = run.recipe
@@ -142,7 +142,7 @@ def _launch(folder: Path) -> None:
         raise TraceError(f"the training launcher ended with status {status}")
 
 
-def _with_recipe(trace: Trace, run: Run) -> Trace:
+def _with_recipe(trace: Trace, run: TrainingRun) -> Trace:
     recipe, notes = run.recipe, list(trace.notes)
     if recipe.info.reconstruction:
         notes.append(f"{recipe.method} is a reconstruction of the published method")

@@ -23,7 +23,7 @@ def stall(seconds: float) -> None:
 
 
 @dataclass
-class Job:
+class TrainingJob:
     recipe: Recipe
     data: Dataset
 

@@ -14,15 +14,15 @@ import torch.distributed as dist
 from traces.capture import begin_iterations, describe, end_iteration, record, unrecorded
 from traces.graph import TraceError
 from traces.training.data import Dataset, load_data
-from traces.training.harness import FAILURE_FILE, REQUEST_FILE, Request, Run, trace_path
-from traces.training.job import Job
+from traces.training.harness import FAILURE_FILE, REQUEST_FILE, Request, TrainingRun, trace_path
+from traces.training.job import TrainingJob
 from traces.training.method import Method, Metrics
 from traces.training.processes import run_ranks
 
 REHEARSED_ROUNDS = 2
 
 
-def evaluate(method: Method, job: Job) -> Metrics:
+def evaluate(method: Method, job: TrainingJob) -> Metrics:
     """Loss on the first training examples, and accuracy on the first held-out ones."""
     data, size = job.data, job.options.evaluation_size
     training = torch.arange(data.training_size)[:size]
@@ -39,7 +39,7 @@ def evaluate(method: Method, job: Job) -> Metrics:
     }
 
 
-def rehearse(method: Method, job: Job) -> None:
+def rehearse(method: Method, job: TrainingJob) -> None:
     """First passes are slow. Replay cycles a short trace, so they would return as a false tail."""
     for _ in range(REHEARSED_ROUNDS):
         method.step()
@@ -47,8 +47,8 @@ def rehearse(method: Method, job: Job) -> None:
     method.close()
 
 
-def train_rank(method_type: type[Method], run: Run, data: Dataset, out: Path) -> None:
-    job = Job(run.recipe, data)
+def train_rank(method_type: type[Method], run: TrainingRun, data: Dataset, out: Path) -> None:
+    job = TrainingJob(run.recipe, data)
     rehearse(method_type.for_job(job), job)
     with record(out):
         method = method_type.for_job(job)
@@ -64,7 +64,7 @@ def train_rank(method_type: type[Method], run: Run, data: Dataset, out: Path) ->
         method.close()
 
 
-def launch(run: Run, out: Path) -> None:
+def launch(run: TrainingRun, out: Path) -> None:
     options = run.recipe.parsed_options()
     module, name = run.recipe.info.implementation.split(":")
     method_type = getattr(import_module(f"traces.training.methods.{module}"), name)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from traces.capture import describe
 from traces.graph import Decision, TraceError
-from traces.training.job import Job
+from traces.training.job import TrainingJob
 from traces.training.objective import Objective
 from traces.training.options import Options
 from traces.training.randomness import reshuffled_batch, stream
@@ -31,7 +31,7 @@ class Method(ABC, Generic[OptionsT]):
 
     @classmethod
     @abstractmethod
-    def for_job(cls, job: Job) -> Self:
+    def for_job(cls, job: TrainingJob) -> Self:
         """The method on the harness's model and data."""
 
     @abstractmethod
@@ -74,7 +74,7 @@ class DataParallel(Method[OptionsT]):
         dist.broadcast(self.x, self.last_rank)
 
     @classmethod
-    def for_job(cls, job: Job) -> Self:
+    def for_job(cls, job: TrainingJob) -> Self:
         return cls(job.objective(), cast(OptionsT, job.options), job.recipe.seed)
 
     def predict(self, inputs: Tensor) -> Tensor | None:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
 
 from traces.graph import TraceError
+from traces.training.codes import choose_code
 
 NAMED_DATA = ("digits", "breast-cancer", "mnist", "cifar10")
 # For logistic regression on digits: half the top eigenvalue of the inputs' second moment.
@@ -150,8 +151,6 @@ class GradientCodingOptions(Options):
     slow_ms: float = Field(50.0, gt=0, description="length of such an emulated stall")
 
     def check(self, workers: int) -> None:
-        from traces.training.codes import choose_code
-
         if self.stragglers >= workers:
             raise TraceError(f"stragglers={self.stragglers} needs more than {workers} worker(s)")
         choose_code(self, workers)

@@ -15,7 +15,7 @@ from torch import Tensor
 from traces.capture import Inbox, unrecorded
 from traces.graph import TraceError
 from traces.training.codes import Matrix, choose_code, decode
-from traces.training.job import Job, stall
+from traces.training.job import TrainingJob, stall
 from traces.training.method import Metrics, ServerMethod
 from traces.training.objective import Objective
 from traces.training.options import GradientCodingOptions
@@ -111,7 +111,7 @@ class GradientCoding(ServerMethod[GradientCodingOptions]):
             self.inbox.close()
 
     @classmethod
-    def for_job(cls, job: Job) -> Self:
+    def for_job(cls, job: TrainingJob) -> Self:
         options = cast(GradientCodingOptions, job.options)
         subsets = len(choose_code(options, job.recipe.workers).assignment)
         batches = torch.cat([job.batches(subset, subsets) for subset in range(subsets)])

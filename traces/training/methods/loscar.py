@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from traces.capture import repeat_until
-from traces.training.job import Job, stall
+from traces.training.job import TrainingJob, stall
 from traces.training.method import DataParallel, Metrics
 from traces.training.objective import Objective
 from traces.training.options import LoscarOptions
@@ -67,7 +67,7 @@ class Loscar(DataParallel[LoscarOptions]):
             return super().predict(inputs)
 
     @classmethod
-    def for_job(cls, job: Job) -> Self:
+    def for_job(cls, job: TrainingJob) -> Self:
         """The harness's workers are equally fast, so it slows each down to its step time."""
         method = super().for_job(job)
         times = torch.tensor([method.time_a_step() for _ in range(TIMED_STEPS)], device=job.device)

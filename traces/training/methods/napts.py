@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from traces.capture import describe
-from traces.training.job import Job
+from traces.training.job import TrainingJob
 from traces.training.method import Method, Metrics
 from traces.training.objective import flat_gradient, flatten_parameters
 from traces.training.options import NaptsOptions
@@ -200,7 +200,7 @@ class Napts(Method[NaptsOptions]):
         return output if self.is_last else None
 
     @classmethod
-    def for_job(cls, job: Job) -> Self:
+    def for_job(cls, job: TrainingJob) -> Self:
         stages, seed = job.recipe.workers, job.recipe.seed
         model = job.model(min_layers=stages)
         layers = np.array_split(range(len(model)), stages)[dist.get_rank()]
