@@ -12,6 +12,7 @@ from testbed.plan.graph import Block, Ids, TaskGraph, task_rows
 from testbed.plan.programs import Call, Program
 from testbed.scenario.jobs import Workload
 from topologies.fabric import Fabric
+from traces.matching import Route, RouteCalls, calls_by_route, collective_mismatch
 
 LEAD_ITERATIONS = 64  # how far a rank that waits for nobody may run ahead of its job
 ENDLESS = 1 << 60
@@ -148,43 +149,38 @@ class JobGraph:
                 graph.add_edges(done, posted + 1)
 
     def _check_alike(self, group: int, members: tuple[int, ...], lists: list[list[Call]]) -> None:
-        distinct = {id(calls): (rank, calls) for rank, calls in zip(members, lists, strict=True)}
-        expected = [call.node.op for call in lists[0]]
-        for rank, calls in distinct.values():
-            ops = [call.node.op for call in calls]
-            if ops != expected:
-                pairs = zip([*expected, "nothing"], [*ops, "nothing"], strict=False)
-                index, (first, other) = next((i, p) for i, p in enumerate(pairs) if p[0] != p[1])
-                raise ScenarioError(
-                    f"job {self._job.name} cannot finish: as collective {index} of group {group}, "
-                    f"rank {members[0]} calls {first} but rank {rank} calls {other}; "
-                    "capture all ranks over the same iterations"
-                )
+        by_rank = dict(zip(members, lists, strict=True))
+        if mismatch := collective_mismatch(members, by_rank, lambda call: call.node.op):
+            raise ScenarioError(
+                f"job {self._job.name} cannot finish: as collective {mismatch.position} of group "
+                f"{group}, rank {members[0]} calls {mismatch.expected or 'nothing'} but rank "
+                f"{mismatch.rank} calls {mismatch.found or 'nothing'}; "
+                "capture all ranks over the same iterations"
+            )
 
     def _add_messages(self) -> None:
-        channels = {
-            (rank, peer, tag) if op == "send" else (peer, rank, tag)
+        routes = calls_by_route(
+            (rank, call.node, call)
             for rank, program in enumerate(self._programs)
-            for op, peer, tag in program.messages
-        }
-        for src, dst, tag in sorted(channels):
-            self._add_channel(src, dst, tag)
+            for calls in program.messages.values()
+            for call in calls
+        )
+        for route in sorted(routes):
+            self._add_route(route, routes[route])
 
-    def _add_channel(self, src: int, dst: int, tag: int) -> None:
+    def _add_route(self, route: Route, calls: RouteCalls[Call]) -> None:
         """A message moves once both its ends are posted, as NCCL's do."""
-        every_send = self._programs[src].messages.get(("send", dst, tag), [])
-        every_recv = self._programs[dst].messages.get(("recv", src, tag), [])
-        sends = [call for call in every_send if call.position >= 0]
-        recvs = [call for call in every_recv if call.position >= 0]
-        if len(sends) != len(recvs):
-            kind = "receive" if len(recvs) > len(sends) else "send"
+        src, dst, tag = route
+        sends = [call for call in calls.sends if call.position >= 0]
+        recvs = [call for call in calls.receives if call.position >= 0]
+        if kind := RouteCalls(sends, recvs).unmatched:
             raise ScenarioError(
                 f"job {self._job.name} cannot finish, because of an unmatched {kind}: rank {src} "
                 f"sends {len(sends)} messages with tag {tag} to rank {dst}, which receives "
                 f"{len(recvs)}; capture both ranks over the same iterations"
             )
         # Messages that the start-up left in flight shift the pairing, and wrap round the cycle.
-        in_flight = len(every_send) - len(every_recv)
+        in_flight = len(calls.sends) - len(calls.receives)
         servers = self._servers[src], self._servers[dst]
         for index, send in enumerate(sends):
             laps, partner = divmod(index + in_flight, len(recvs))

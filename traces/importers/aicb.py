@@ -172,7 +172,7 @@ class _Job:
             raise TraceError(f"more than {MAX_NODES:,} operations on all ranks; shorten it")
         chains = [_chain(nodes, stage) for stage, nodes in enumerate(stages)]
         ranks = stage_ranks(chains, self.groups.world_size)
-        if fault := unpaired_message({**ranks}):
+        if fault := unpaired_message(ranks):
             raise TraceError(f"{fault}; the stages must come from one run of AICB")
         return ranks
 

@@ -1,12 +1,13 @@
 """Join ranks that were read one by one into a job that can be replayed."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from traces.activity import ProcessGroup
 from traces.checks import MAX_WORLD_SIZE
 from traces.graph import COLLECTIVES, POINT_TO_POINT, Group, Node, Trace, TraceError
+from traces.matching import calls_by_route, collective_mismatch
 
 MAX_NODES = 20_000_000
 EQUAL_SIZE_OPS = frozenset({"all_reduce", "broadcast", "reduce", "reduce_scatter"})
@@ -114,36 +115,38 @@ def _whole_job(graphs: dict[int, RankGraph], notes: tuple[str, ...]) -> Trace:
 
 def _disagreement(graphs: dict[int, RankGraph]) -> str | None:
     """Why these ranks would wait for each other forever, if they would."""
-    calls: dict[ProcessGroup, dict[int, list[object]]] = defaultdict(lambda: defaultdict(list))
+    calls: dict[ProcessGroup, dict[int, list[tuple[int, Node]]]] = defaultdict(dict)
     iteration_counts = set()
     for rank, graph in graphs.items():
         iteration = 0
-        lists = [calls[group][rank] for group in graph.groups]
+        lists = [calls[group].setdefault(rank, []) for group in graph.groups]
         for node in graph.nodes:
             iteration += node.op == "iteration_end"
             if node.op in COLLECTIVES:
-                size_bytes = node.size_bytes if node.op in EQUAL_SIZE_OPS else None
-                lists[node.group].append((iteration, node.op, node.root, size_bytes))
+                lists[node.group].append((iteration, node))
         iteration_counts.add(iteration)
     if len(iteration_counts) > 1:
         return "the ranks hold different numbers of steps"
     for group, by_rank in calls.items():
-        first, *others = group.members
-        for other in others:
-            if by_rank[other] != by_rank[first]:
-                return f"ranks {first} and {other} list different collectives"
+        if mismatch := collective_mismatch(group.members, by_rank, _signature):
+            return f"ranks {group.members[0]} and {mismatch.rank} list different collectives"
     return unpaired_message({rank: graph.nodes for rank, graph in graphs.items()})
 
 
-def unpaired_message(ranks: dict[int, Sequence[Node]]) -> str | None:
-    surplus: Counter[tuple[int, int, int]] = Counter()
-    for rank, nodes in ranks.items():
-        for node in nodes:
-            if node.op == "send":
-                surplus[rank, node.peer, node.tag] += 1
-            elif node.op == "recv":
-                surplus[node.peer, rank, node.tag] -= 1
-    for (sender, receiver, _), count in surplus.items():
-        if count:
+def _signature(call: tuple[int, Node]) -> object:
+    """What the members of a collective have in common if their files are of the same steps."""
+    iteration, node = call
+    return iteration, node.op, node.root, node.size_bytes if node.op in EQUAL_SIZE_OPS else None
+
+
+def unpaired_message(ranks: Mapping[int, Sequence[Node]]) -> str | None:
+    routes = calls_by_route(
+        (rank, node, node)
+        for rank, nodes in ranks.items()
+        for node in nodes
+        if node.op in POINT_TO_POINT
+    )
+    for (sender, receiver, _), calls in routes.items():
+        if calls.unmatched:
             return f"rank {sender}'s sends and rank {receiver}'s receives differ in number"
     return None
