@@ -21,8 +21,9 @@ import torch.multiprocessing as mp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from traces.capture import profiled, session
-from traces.capture.recorder import Window
+from traces.capture import session
+from traces.capture.in_job import active, profiled_recorder
+from traces.capture.records.settings import CaptureSettings, Window
 
 RANKS = 2
 
@@ -56,7 +57,9 @@ def cpu_s() -> torch.Tensor:
 def measure(rank: int, folder: str, rounds: int, use_profiler: bool) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    run_s, profiled.RUN_S = profiled.RUN_S, float("inf")  # a busy machine must not add runs
+    run_s = profiled_recorder.RUN_S
+    profiled_recorder.RUN_S = float("inf")  # a busy machine must not add runs
+    settings = CaptureSettings(Path(folder, "trace"), Window(use_profiler=use_profiler), "", "")
     for name, (module, batch, bucket_mb) in workloads().items():
         model = DistributedDataParallel(module, bucket_cap_mb=bucket_mb)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -65,21 +68,21 @@ def measure(rank: int, folder: str, rounds: int, use_profiler: bool) -> None:
             steps: int, captured: bool, model=model, optimizer=optimizer, batch=batch
         ) -> list[float]:
             if captured:
-                session.start(Path(folder, "trace"), Window(use_profiler=use_profiler), "", "")
+                session.start(settings)
             start_s = cpu_s()
             for _ in range(steps):
                 optimizer.zero_grad()
                 model(batch).square().mean().backward()
                 optimizer.step()
             if captured:
-                session.hooks.recorder.close()
+                active.hooks.recorder.close()
             taken_s = cpu_s() - start_s
             session.stop()
             dist.all_reduce(taken_s)
             return (taken_s / RANKS / steps).tolist()
 
         step_s(3, True)
-        steps = min(profiled.DEFAULT_ITERATIONS, round(run_s / step_s(3, False)[0]))
+        steps = min(profiled_recorder.DEFAULT_ITERATIONS, round(run_s / step_s(3, False)[0]))
         plain_s, ratios, beside = [], [], []
         for number in range(rounds):
             order = (False, True) if number % 2 else (True, False)

@@ -7,8 +7,8 @@ import pytest
 
 from traces.capture.launch import capture_command
 from traces.capture.merge import is_rank_folder, merge_ranks
-from traces.capture.origin import shareable_command
-from traces.capture.retiming import UNSEEN_NOTE
+from traces.capture.shareable import shareable_command
+from traces.capture.timing.retiming import UNSEEN_NOTE
 from traces.graph import TraceError
 from traces.storage import load_trace
 

@@ -2,10 +2,13 @@
 
 import pytest
 
-from traces.capture.labels import LOST_NOTE, SPAN_PREFIX
+from traces.capture.in_job.timeline import Timeline
 from traces.capture.launch import capture_command
-from traces.capture.retiming import UNSEEN_NOTE, retime
-from traces.capture.timeline import Timeline
+from traces.capture.records.entries import CollectiveOperation, Operation, Piece
+from traces.capture.timing.cpu_clock import CpuClock
+from traces.capture.timing.labels import LOST_NOTE
+from traces.capture.timing.retiming import UNSEEN_NOTE, RetimingRequest, retime
+from traces.capture.timing.spans import SPAN_PREFIX, CallSpan, GraphSpan, PieceSpan, WaitSpan
 from traces.graph import TraceError
 from traces.storage import load_trace
 
@@ -79,12 +82,12 @@ def test_a_graph_of_several_steps_needs_the_jobs_own_marks(capture_job, iteratio
     assert iteration(trace, 0, 0).moved() == 2 * [("all_reduce", 4)]
 
 
-class Profile:
-    """Made-up events of one iteration, with times in milliseconds."""
+class MadeUpProfile:
+    """The events of one iteration, with times in milliseconds."""
 
     def __init__(self, length_ms):
-        self.timeline, self.events, self.facts = Timeline(), [], []
-        self.span(0, length_ms, step=True)
+        self.timeline, self.events, self.purposes = Timeline(CpuClock()), [], []
+        self.span(0, length_ms, PieceSpan(is_wanted=True))
 
     def event(self, category, name, start_ms, length_ms, tid=1, **args):
         times = {"ts": start_ms * 1000, "dur": length_ms * 1000}
@@ -92,9 +95,9 @@ class Profile:
             {"ph": "X", "cat": category, "name": name, "tid": tid, "args": args, **times}
         )
 
-    def span(self, start_ms, length_ms, **facts):
-        self.event("user_annotation", f"{SPAN_PREFIX}{len(self.facts)}", start_ms, length_ms)
-        self.facts.append(facts)
+    def span(self, start_ms, length_ms, purpose):
+        self.event("user_annotation", f"{SPAN_PREFIX}{len(self.purposes)}", start_ms, length_ms)
+        self.purposes.append(purpose)
 
     def launch(self, at_ms, *kernels, call="cudaLaunchKernel", tid=1):
         link = {"correlation": len(self.events)}
@@ -102,38 +105,40 @@ class Profile:
         for name, stream, start_ms, length_ms in kernels:
             self.event("kernel", name, start_ms, length_ms, stream=stream, **link)
 
-    def operation(self, at_ms=None, via="nccl", channel="world", awaited=True):
-        entry = {"op": "all_reduce", "size_bytes": 64, "channel": channel, "via": via}
+    def operation(self, at_ms=None, carrier="nccl", group="world", awaited=True):
+        entry = CollectiveOperation(op="all_reduce", size_bytes=64, group=group, carrier=carrier)
         self.timeline.launch(entry)
         if awaited:
             self.timeline.join(entry, ended=True)
         if at_ms is not None:
-            self.span(at_ms, 0.1, call=entry["id"])
-        return entry["id"]
+            self.span(at_ms, 0.1, CallSpan(entry.id))
+        return entry.id
 
     def finish_ms(self, *operation_ms, has_other_threads=False):
-        pieces = [self.timeline.take()]
-        (entries,), self.notes = retime(self.events, pieces, self.facts, True, has_other_threads)
+        pieces = [Piece(self.timeline.end_stretch())]
+        request = RetimingRequest(pieces, self.purposes, True, has_other_threads)
+        (piece,), self.notes = retime(self.events, request)
 
         def finish(taken_ms):
             ends = {}
-            for entry in entries:
-                length_ms = taken_ms if "channel" in entry else entry.get("duration_ns", 0) / MS
-                ends[entry["id"]] = max(map(ends.get, entry["after"]), default=0) + length_ms
-            return round(ends[entries[-1]["id"]])
+            for entry in piece.entries:
+                compute_ms = getattr(entry, "duration_ns", 0) / MS
+                length_ms = taken_ms if isinstance(entry, Operation) else compute_ms
+                ends[entry.id] = max(map(ends.get, entry.after), default=0) + length_ms
+            return round(ends[piece.mark.id])
 
         return list(map(finish, operation_ms))
 
 
 def test_an_operation_that_nobody_waited_for_does_not_hold_up_the_iteration():
-    profile = Profile(10)
+    profile = MadeUpProfile(10)
     profile.operation(1, awaited=False)
     profile.launch(1.05, ("ncclDevKernel_AllReduce", 20, 1.1, 2))
     assert profile.finish_ms(50) == [10]
 
 
 def test_another_threads_operation_is_kept():
-    profile = Profile(10)
+    profile = MadeUpProfile(10)
     profile.operation()
     profile.launch(1, ("ncclDevKernel_AllReduce", 20, 1.1, 2), tid=2)
     assert profile.finish_ms(50, has_other_threads=True) == [50]
@@ -141,7 +146,7 @@ def test_another_threads_operation_is_kept():
 
 
 def test_a_non_blocking_communicator_launches_from_its_own_thread():
-    profile = Profile(1)
+    profile = MadeUpProfile(1)
     profile.launch(0, ("forward", 7, 0.01, 10))
     profile.operation(0.1)
     profile.launch(0.15, ("ncclDevKernel_AllReduce", 20, 10.01, 90), tid=2)
@@ -149,22 +154,22 @@ def test_a_non_blocking_communicator_launches_from_its_own_thread():
 
 
 def test_gloo_starts_after_the_gpus_work_and_holds_up_the_host():
-    profile = Profile(101)
+    profile = MadeUpProfile(101)
     profile.launch(0, ("backward", 7, 0.01, 30))
-    profile.span(0.3, 99.7, wait=[profile.operation(0.1, via="staged")], blocks=True)
+    profile.span(0.3, 99.7, WaitSpan([profile.operation(0.1, carrier="staged")], blocks=True))
     profile.launch(100.01, ("update", 7, 100.02, 5))
     assert profile.finish_ms(1, 20) == [36, 55]
 
 
 def test_a_wait_for_nccl_that_blocks_the_host_is_not_compute():
-    profile = Profile(95)
-    profile.span(0.3, 89.8, wait=[profile.operation(0.1)], blocks=False)
+    profile = MadeUpProfile(95)
+    profile.span(0.3, 89.8, WaitSpan([profile.operation(0.1)], blocks=False))
     profile.launch(0.15, ("ncclDevKernel_AllReduce", 20, 0.2, 89.8))
     assert profile.finish_ms(1, 20) == [6, 25]
 
 
 def test_a_kernel_that_outlasts_the_profile_still_follows_its_stream():
-    profile = Profile(1)
+    profile = MadeUpProfile(1)
     profile.launch(0, ("forward", 7, 0.01, 10))
     profile.operation(0.1)
     profile.launch(0.15)
@@ -173,7 +178,7 @@ def test_a_kernel_that_outlasts_the_profile_still_follows_its_stream():
 
 
 def no_gpu_events(profile):
-    profile.operation(1, via="staged")
+    profile.operation(1, carrier="staged")
 
 
 def no_kernel(profile):
@@ -186,12 +191,12 @@ def unknown_graph(profile):
 
 
 def graph_with_a_kernel_too_few(profile):
-    profile.span(0.9, 0.2, graph=[[profile.operation()], [profile.operation()]])
+    profile.span(0.9, 0.2, GraphSpan([[profile.operation()], [profile.operation()]]))
     unknown_graph(profile)
 
 
 def graph_of_two_groups_without_node_numbers(profile):
-    profile.span(0.9, 0.2, graph=[[profile.operation()], [profile.operation(channel="pair")]])
+    profile.span(0.9, 0.2, GraphSpan([[profile.operation()], [profile.operation(group="pair")]]))
     kernels = [("ncclDevKernel_AllReduce", stream, 2, 1) for stream in (20, 24)]
     profile.launch(1, *kernels, call="cudaGraphLaunch")
 
@@ -207,7 +212,7 @@ def graph_of_two_groups_without_node_numbers(profile):
     ],
 )
 def test_a_profile_that_would_give_a_wrong_trace_is_refused(fill, message):
-    profile = Profile(10)
+    profile = MadeUpProfile(10)
     fill(profile)
     with pytest.raises(TraceError, match=message):
         profile.finish_ms(1)

@@ -11,10 +11,13 @@ import torch
 from traces.activity import rank_activity
 from traces.activity.calls import JobLayout, find_calls
 from traces.activity.events import read_events
-from traces.capture import profiled
-from traces.capture.labels import SPAN_PREFIX
+from traces.capture.in_job import profiled_recorder
 from traces.capture.merge import merge_ranks
-from traces.capture.recorder import Window
+from traces.capture.records.entries import CollectiveOperation
+from traces.capture.records.lines import Header
+from traces.capture.records.settings import Window
+from traces.capture.timing.cpu_clock import CpuClock
+from traces.capture.timing.spans import SPAN_PREFIX, CallSpan
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples" / "kineto"
 HOST_CATEGORIES = {"cpu_op", "user_annotation", "operator"}  # which the live path does not record
@@ -25,9 +28,10 @@ def capture_from(events, world_size, folder, monkeypatch):
     profile = read_events(events, None)
     calls, _ = find_calls(profile, JobLayout(0, world_size, {}), None)
     calls = [call for call in calls if call.node]
-    header = {"run": "", "rank": 0, "world_size": world_size}
-    header["origin"] = {"command": "", "backend": "fake"}  # one rank stands for all
-    recorder = profiled.ProfiledRecorder(folder / "rank-0.jsonl", header, Window(use_profiler=True))
+    origin = {"command": "", "backend": "fake"}  # one rank stands for all
+    header = Header(0, run="", launch="", rank=0, world_size=world_size, origin=origin)
+    window = Window(use_profiler=True)
+    recorder = profiled_recorder.ProfiledRecorder(folder, header, window, CpuClock())
     saved = [event for event in events if event.get("cat", "").lower() not in HOST_CATEGORIES]
     spans = []
 
@@ -42,17 +46,19 @@ def capture_from(events, world_size, folder, monkeypatch):
         return SimpleNamespace(save=lambda path: Path(path).write_text(text))
 
     monkeypatch.setattr(torch.autograd, "_disable_profiler", disable_profiler)
-    monkeypatch.setattr(profiled, "RUN_S", float("inf"))
+    monkeypatch.setattr(profiled_recorder, "RUN_S", float("inf"))
     recorder.begin_iterations()
     ends_ns = [step.start_ns for step in profile.steps[1:]] + [profile.steps[-1].end_ns]
     for step, end_ns in zip(profile.steps, ends_ns, strict=True):
         add_span(step.lane, step.start_ns, end_ns)
         for call in calls:
             if step.start_ns <= call.outer.start_ns < end_ns:
-                entry = {"op": call.node.op, "size_bytes": call.node.size_bytes}
-                entry |= {"channel": "world", "via": "nccl" if call.kernels else "local"}
+                entry = CollectiveOperation(
+                    op=call.node.op, size_bytes=call.node.size_bytes, group="world"
+                )
+                entry.carrier = "nccl" if call.kernels else "local"
                 recorder.launch(entry)
-                recorder.span(call=entry["id"]).close()
+                recorder.span(CallSpan(entry.id)).close()
                 add_span(call.outer.lane, call.outer.start_ns, call.outer.end_ns)
                 recorder.join(entry)
         recorder.end_iteration()

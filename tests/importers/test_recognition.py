@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from traces.capture.recorder import FILE_FORMAT
+from traces.capture.records.lines import Header, to_line
 from traces.graph import Node, Trace, TraceError, world_group
 from traces.importers import import_trace, is_importable
 from traces.storage import save_trace
@@ -76,8 +76,8 @@ def test_samples_that_are_not_traces(samples):
 
 def test_a_folder_of_capture_files_goes_to_their_merger(tmp_path):
     for rank, run in enumerate(("first", "second")):
-        header = json.dumps({"format": FILE_FORMAT, "run": run}, separators=(",", ":"))
-        (tmp_path / f"rank-{rank}.jsonl").write_text(header + "\n")
+        header = Header(0, run, launch="", rank=rank, world_size=2, origin={})
+        (tmp_path / f"rank-{rank}.jsonl").write_bytes(to_line(header))
     assert is_importable(tmp_path)
     with pytest.raises(TraceError, match="several runs"):
         import_trace([tmp_path])

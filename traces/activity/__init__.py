@@ -9,7 +9,7 @@ from typing import Any
 
 from traces.activity.calls import JobLayout, ProcessGroup, find_calls
 from traces.activity.events import read_events
-from traces.activity.streams import follow_streams
+from traces.activity.streams import StreamWaits, follow_streams
 from traces.graph import Node
 
 __all__ = ["Activity", "ProcessGroup", "rank_activity"]
@@ -23,6 +23,7 @@ class Activity:
     groups: tuple[ProcessGroup, ...]
     step_ns: tuple[int, ...]  # each iteration as the host measured it
     communication_ns: dict[int, int]  # by position in `nodes`: the time measured, waits included
+    stream_waits: StreamWaits | None  # None if no GPU was used
     notes: tuple[str, ...]
 
 
@@ -47,11 +48,12 @@ def rank_activity(
     profile = read_events(events, labelled)
     job = JobLayout(rank, world_size, group_ranks or {})
     calls, groups = find_calls(profile, job, labelled)
-    timeline = follow_streams(profile, calls, needs_every_kernel=labelled is None)
+    timeline, stream_waits = follow_streams(profile, calls, needs_every_kernel=labelled is None)
     return Activity(
         nodes=tuple(timeline.nodes),
         groups=groups,
         step_ns=tuple(step.end_ns - step.start_ns for step in profile.steps),
         communication_ns=timeline.communication_ns,
+        stream_waits=stream_waits,
         notes=tuple(dict.fromkeys(profile.notes)),
     )

@@ -9,6 +9,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import partial
 from operator import attrgetter, itemgetter
 
@@ -30,6 +31,17 @@ at_ns = attrgetter("at_ns")
 Action = tuple[int, int, Callable[[], None]]
 
 
+class StreamWaits(Enum):
+    """How the waits between GPU streams are known. The value says so to the trace's reader."""
+
+    RECORDED = "Waits between streams follow CUDA's synchronisation records."
+    PARTLY_RECORDED = (
+        "Waits between streams follow CUDA's synchronisation records, and the timing where a "
+        "record is missing."
+    )
+    INFERRED = "Waits between streams are inferred from timing."
+
+
 @dataclass
 class Stream:
     ends: list[Moment] = field(default_factory=list)  # of its work so far
@@ -40,7 +52,9 @@ class Stream:
         return self.ends[-1:] + self.gates
 
 
-def follow_streams(profile: ProfileEvents, calls: list[Call], needs_every_kernel: bool) -> Timeline:
+def follow_streams(
+    profile: ProfileEvents, calls: list[Call], needs_every_kernel: bool
+) -> tuple[Timeline, StreamWaits | None]:
     if not profile.device and any(s.name.startswith("nccl:") for c in calls for s in c.spans):
         raise TraceError("it has NCCL calls but no GPU times; profile with ProfilerActivity.CUDA")
     walk = _Walk(profile, calls)
@@ -51,7 +65,7 @@ def follow_streams(profile: ProfileEvents, calls: list[Call], needs_every_kernel
             "communicate outside any recorded call, so their sizes are unknown; profile with "
             "CUDA graphs off, and communicate through `torch.distributed`"
         )
-    return timeline
+    return timeline, walk.stream_waits
 
 
 class _Walk:
@@ -263,16 +277,21 @@ class _Walk:
         self._claim(awaited)
         return awaited
 
+    @property
+    def stream_waits(self) -> StreamWaits | None:
+        if self.recorded:
+            return StreamWaits.PARTLY_RECORDED if self.saw_blind_wait else StreamWaits.RECORDED
+        return StreamWaits.INFERRED if self.profile.device else None
+
     def _add_notes(self) -> None:
         notes = self.profile.notes
-        if self.recorded:
-            rest = ", and the timing where a record is missing" if self.saw_blind_wait else ""
-            notes.append(f"Waits between streams follow CUDA's synchronisation records{rest}.")
-        elif self.profile.device:
+        if self.stream_waits is StreamWaits.INFERRED:
             notes.append(
-                "Waits between streams are inferred from timing. To record them, profile with "
+                f"{StreamWaits.INFERRED.value} To record them, profile with "
                 "`experimental_config=_ExperimentalConfig(enable_cuda_sync_events=True)`."
             )
+        elif self.stream_waits:
+            notes.append(self.stream_waits.value)
         if any(call.worker for call in self.calls):
             notes.append("Waits for gloo are inferred from idle time; `testbed capture` sees them.")
         if self.unknown_kernels:

@@ -5,7 +5,7 @@ The helpers exported here also work, without recording, when no capture is runni
 What runs inside the job needs only torch and the standard library.
 """
 
-from traces.capture.marks import (
+from traces.capture.in_job.marks import (
     add_compute,
     begin_iterations,
     describe,
@@ -13,8 +13,8 @@ from traces.capture.marks import (
     log_metrics,
     unrecorded,
 )
+from traces.capture.in_job.waits import Inbox, repeat_until
 from traces.capture.session import record
-from traces.capture.waits import Inbox, repeat_until
 
 __all__ = [
     "Inbox",

@@ -1,6 +1,5 @@
 """Running a command with capture injected through its environment."""
 
-import json
 import os
 import signal
 import subprocess
@@ -9,14 +8,13 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
 from pathlib import Path
 
-from traces.capture.finish import finish_run, say
-from traces.capture.merge import rank_headers
-from traces.capture.origin import shareable_command
-from traces.capture.recorder import Window
-from traces.capture.session import SETTINGS_VARIABLE, rank_folder
+from traces.capture.console import say
+from traces.capture.merge.finish import finish_run
+from traces.capture.merge.folder import rank_headers
+from traces.capture.records.settings import SETTINGS_VARIABLE, CaptureSettings, Window
+from traces.capture.shareable import shareable_command
 from traces.destination import check_writable
 from traces.graph import TraceError
 
@@ -41,20 +39,15 @@ def capture_command(
     """
     if not command:
         raise TraceError("name the command to capture, as in `-- torchrun train.py`")
-    out, launch = Path(out), uuid.uuid4().hex
-    settings = {
-        "out": str(out.absolute()),
-        "window": asdict(Window(skip_iterations, iterations, use_profiler)),
-        "launch": launch,
-        "command": shareable_command(command),
-    }
-    check_writable(out)
-    environment = {**os.environ, **(env or {}), SETTINGS_VARIABLE: json.dumps(settings)}
+    window = Window(skip_iterations, iterations, use_profiler)
+    settings = CaptureSettings(Path(out), window, uuid.uuid4().hex, shareable_command(command))
+    check_writable(settings.out)
+    environment = {**os.environ, **(env or {}), SETTINGS_VARIABLE: settings.to_text()}
     search_path = [str(BOOT_FOLDER), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     code = _run(command, environment)
     try:
-        _finish(out, launch, failed=code != 0)
+        _finish(settings, failed=code != 0)
     except TraceError as error:
         if code == 0:
             raise
@@ -87,11 +80,12 @@ def _in_foreground() -> bool:
     return False
 
 
-def _finish(out: Path, launch: str, failed: bool) -> None:
+def _finish(settings: CaptureSettings, failed: bool) -> None:
     """Finish the run that this launch started; torchrun's restarts make several."""
+    out, launch = settings.out, settings.launch
     written_bytes: Counter[Path] = Counter()
-    for path, header in rank_headers(rank_folder(out)).items():
-        if header["launch"] == launch:
+    for path, header in rank_headers(settings.rank_folder).items():
+        if header.launch == launch:
             written_bytes[path.parent] += path.stat().st_size
     if failed and not written_bytes:
         raise TraceError("the command failed before it had started a process group")

@@ -1,6 +1,5 @@
-"""Starting and stopping capture inside a job's process."""
+"""Starting and stopping capture inside a job's process. The three stages are joined here."""
 
-import json
 import multiprocessing.util
 import os
 import sys
@@ -9,38 +8,25 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from traces.capture.finish import finish_run, say
-from traces.capture.origin import job_origin, shareable_command
-from traces.capture.recorder import Window
+from traces.capture.console import say
+from traces.capture.in_job import active
+from traces.capture.merge.finish import finish_run
+from traces.capture.records.lines import Description, Header
+from traces.capture.records.settings import SETTINGS_VARIABLE, CaptureSettings, Window
+from traces.capture.shareable import shareable_command
+from traces.capture.timing.cpu_clock import CpuClock
 from traces.graph import TraceError
-
-if TYPE_CHECKING:
-    from traces.capture.hooks import Hooks
-
-SETTINGS_VARIABLE = "CC_TESTBED_CAPTURE"
 
 # Gloo's threads need the interpreter to free their last tensors, and abort if it has gone.
 EXIT_GRACE_S = 0.05
-
-hooks: "Hooks | None" = None
-description: dict[str, Any] = {}  # what `describe` was told, perhaps before capture began
-
-
-def rank_folder(out: str | os.PathLike[str]) -> Path:
-    """Where the ranks of a capture into `out` keep their files."""
-    return Path(f"{Path(out).absolute()}.ranks")
 
 
 def start_from_environment() -> None:
     """Capture the process group that was just made, as `testbed capture` has asked."""
     if SETTINGS_VARIABLE in os.environ:
-        settings = json.loads(os.environ[SETTINGS_VARIABLE])
         stop()
-        start(
-            settings["out"], Window(**settings["window"]), settings["launch"], settings["command"]
-        )
+        start(CaptureSettings.from_text(os.environ[SETTINGS_VARIABLE]))
 
 
 @contextmanager
@@ -53,19 +39,20 @@ def record(
     window = Window(skip_iterations, iterations)
     if not dist.is_initialized():
         raise TraceError("call init_process_group before record")
-    if hooks:
+    if active.hooks:
         say(f"a capture is running, so {out} is not written")
         yield
         return
     launch, run = uuid.uuid4().hex, None
     with _reporting_failure():
-        run = start(out, window, launch, shareable_command([sys.executable, *sys.argv]))
+        command = shareable_command([sys.executable, *sys.argv])
+        run = start(CaptureSettings(Path(out), window, launch, command))
     try:
         yield
     finally:
         with _reporting_failure():
             stop()
-            description.clear()
+            active.description = Description()
             if run:
                 finish_run(run, launch, Path(out), keep_shared_files=False)
 
@@ -78,26 +65,27 @@ def _reporting_failure() -> Iterator[None]:
         say(f"no trace was written: {error}")
 
 
-def start(out: str | os.PathLike[str], window: Window, launch: str, command: str) -> Path:
+def start(settings: CaptureSettings) -> Path:
     """Begin to capture this rank. Returns the folder of the run."""
-    global hooks
     import torch.distributed as dist
 
-    from traces.capture.hooks import Hooks
-    from traces.capture.profiled import ProfiledRecorder
+    from traces.capture.in_job.hooks import Hooks
+    from traces.capture.in_job.origin import job_origin
+    from traces.capture.in_job.profiled_recorder import ProfiledRecorder
 
-    run, rank = _agree_on_run(), dist.get_rank()
-    folder = rank_folder(out) / run
-    header = {
-        "run": run,
-        "launch": launch,
-        "rank": rank,
-        "world_size": dist.get_world_size(),
-        "origin": {"command": command, **job_origin()},
-    }
-    recorder = ProfiledRecorder(folder / f"rank-{rank}.jsonl", header, window)
-    recorder.describe(description)
-    hooks = Hooks(recorder)
+    run, clock = _agree_on_run(), CpuClock()
+    folder = settings.rank_folder / run
+    header = Header(
+        skip_iterations=settings.window.skip_iterations,
+        run=run,
+        launch=settings.launch,
+        rank=dist.get_rank(),
+        world_size=dist.get_world_size(),
+        origin={"command": settings.command, **job_origin(clock.description)},
+    )
+    recorder = ProfiledRecorder(folder, header, settings.window, clock)
+    recorder.describe(active.description)
+    active.hooks = Hooks(recorder)
     # Unlike atexit, this also runs in a forked worker.
     multiprocessing.util.Finalize(None, _exit, exitpriority=0)
     recorder.skip_time()
@@ -108,8 +96,10 @@ def _agree_on_run() -> str:
     """A name that all ranks share and no other run has, agreed without sending or waiting."""
     import torch.distributed as dist
 
+    from traces.torch_private import default_store
+
     name = f"run-{uuid.uuid4().hex[:12]}"
-    store: Any = dist.distributed_c10d._get_default_store()
+    store = default_store()
     if dist.get_backend() == "fake":  # its one rank has a store that holds nothing
         return name
     # A store outlives the workers that torchrun restarts.
@@ -119,15 +109,14 @@ def _agree_on_run() -> str:
 
 def stop() -> None:
     """Write what is pending and take the hooks out."""
-    global hooks
-    stopping, hooks = hooks, None
+    stopping, active.hooks = active.hooks, None
     if stopping:
         stopping.recorder.close()
         stopping.remove()
 
 
 def _exit() -> None:
-    if hooks:
+    if active.hooks:
         with _reporting_failure():
             stop()
         time.sleep(EXIT_GRACE_S)
@@ -135,10 +124,9 @@ def _exit() -> None:
 
 def _forget_in_child() -> None:
     """A forked data loader must not write to its parent's file, nor wait for its lock."""
-    global hooks
-    if hooks:
-        hooks.recorder.closed = True
-    hooks = None
+    if active.hooks:
+        active.hooks.recorder.closed = True
+    active.hooks = None
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

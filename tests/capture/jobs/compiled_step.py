@@ -6,9 +6,9 @@ import signal
 import torch
 import torch.distributed as dist
 
-from traces.capture import profiled
+from traces.capture.in_job import profiled_recorder
 
-profiled.RUN_S = 1e-9  # every iteration
+profiled_recorder.RUN_S = 1e-9  # every iteration
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 weight = torch.ones(4, requires_grad=True)
 weight.grad = torch.ones(4)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ranks import run
 
 from traces import capture
+from traces.capture.in_job import active
 
 
 def train(count):
@@ -33,7 +34,7 @@ def recorded(rank):
 
 def broken_capture(rank):
     train(2)
-    capture.session.hooks.recorder._file.close()
+    active.hooks.recorder._file.close()
     train(2)
     total = torch.ones(1)
     dist.all_reduce(total)

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import FakeWork
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from traces import capture
-from traces.capture import gpu, profiled
+from traces.capture.in_job import hooks, profiled_recorder
 
 MAIN, NCCL = 7, 20
 NCCL_US = 90_000
@@ -126,8 +126,8 @@ dist.Work.wait = lambda work: stream_wait(MAIN, NCCL)
 torch.autograd._disable_profiler = disable_profiler
 torch.cuda.CUDAGraph = Graph
 torch.cuda.is_current_stream_capturing = lambda: graph_steps is not None
-gpu.route = lambda keys, group, op: "nccl"
-profiled.RUN_S = 1e-9  # every iteration
+hooks.carrier_of = lambda keys, group, op: "nccl"
+profiled_recorder.RUN_S = 1e-9  # every iteration
 
 dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
 optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])

@@ -5,11 +5,11 @@ import torch.distributed as dist
 from ranks import run
 from torch.nn.parallel import DistributedDataParallel
 
-from traces.capture import profiled
+from traces.capture.in_job import profiled_recorder
 
 
 def main(rank):
-    profiled.RUN_S = 0.005
+    profiled_recorder.RUN_S = 0.005
     model = DistributedDataParallel(torch.nn.Linear(256, 256))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 

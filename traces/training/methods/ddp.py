@@ -1,15 +1,19 @@
 """Synchronous SGD through PyTorch's own DistributedDataParallel."""
 
-import torch._dynamo  # DDP loads it anyway; here it takes its seconds once, before ranks fork
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from traces import torch_private
 from traces.training.method import DataParallel, Metrics
 from traces.training.objective import Objective
 from traces.training.options import DdpOptions
 
 # DDP starts with one bucket, and sorts the gradients into their real buckets on its second pass.
 WARM_UP_PASSES = 2
+
+# DDP loads it anyway; here it takes its seconds once, before the ranks fork.
+torch_private.import_compiler()
 
 
 class _Loss(nn.Module):

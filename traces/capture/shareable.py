@@ -1,9 +1,8 @@
-"""What a trace says about where it came from. Traces get published, so nothing private is kept."""
+"""The command as a trace keeps it. Traces get published, so nothing private is kept."""
 
-import platform
 import re
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 HIDDEN = "..."
 _SETTING = re.compile(r"(--|\+)?[A-Za-z_][\w.-]*")
@@ -49,25 +48,3 @@ def _shareable_value(option: str, value: str) -> str:
     if _SCRIPT.fullmatch(name) and not re.search(r"[\s:@]", value):
         return name
     return name if _PUBLIC_WORDS.fullmatch(name) else HIDDEN
-
-
-def job_origin() -> dict[str, str]:
-    """This rank's hardware, back end and versions."""
-    import torch
-    import torch.distributed as dist
-
-    backend = str(dist.get_backend())  # undefined if the job left the choice to torch
-    return {
-        "source": "live capture",
-        "hardware": _processor(),
-        "backend": dist.get_backend_config() if backend == "undefined" else backend,
-        "clock": "the training thread's CPU time, and its blocking other than on the network",
-        "torch": torch.__version__,
-        "python": platform.python_version(),
-    }
-
-
-def _processor() -> str:
-    listing = Path("/proc/cpuinfo")
-    model = listing.exists() and re.search(r"model name\s*: (.+)", listing.read_text("utf-8"))
-    return model[1] if model else f"{platform.machine()} CPU"

@@ -1,15 +1,10 @@
-"""One rank's dependency graph, built as the program runs and timed on the host."""
+"""One rank's dependency graph, built as the program runs and timed by a given clock."""
 
 import threading
 from collections.abc import Iterable
-from typing import Any
 
-from traces.capture.clock import ProgramClock
-
-# The fields of a `traces.graph.Node`, plus an `id` that `after` and `watch` refer to. A message
-# also has a `channel` and a `sequence` number, by which the merge finds its counterparts.
-Entry = dict[str, Any]
-Piece = list[Entry]  # ends with its mark
+from traces.capture.records.entries import Compute, Entry, Mark, Operation, Piece
+from traces.capture.timing.clock import Clock
 
 # Less than this between a launch and its wait is call overhead, and joins the next span.
 SHORTEST_OVERLAP_NS = 50_000
@@ -18,16 +13,16 @@ SHORTEST_OVERLAP_NS = 50_000
 class Timeline:
     """Compute spans chained in program order, with operations branching off and joining in."""
 
-    def __init__(self) -> None:
-        self.clock = ProgramClock()
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
         self.span_ns = 0
         self.counts_blocking = True  # until the job states its delays itself
         self.next_id = 0
-        self.taken_ids = 0  # nodes below this id belong to stretches that have ended
-        self.last_piece: list[Entry] = []  # the nodes up to the latest mark, from the one before
-        self._piece: list[Entry] = []
+        self.stretch_start_id = 0  # entries below it belong to stretches that have ended
+        self.last_piece: Piece | None = None
+        self._open_piece: list[Entry] = []
         self._awaited: list[int] = []  # in this piece
-        self._entries: list[Entry] = []
+        self._stretch: list[Entry] = []  # its pieces that have ended
         self._frontier: list[int] = []  # what the program's next step comes after
         self._chains: dict[int, list[int]] = {}  # an operation, then those its callbacks launched
         self._side_waits: dict[int, list[int]] = {}  # what each other thread has waited for
@@ -68,40 +63,40 @@ class Timeline:
 
     def close_span(self) -> None:
         if self.span_ns:
-            self.step({"op": "compute", "duration_ns": self.span_ns})
+            self.step(Compute(duration_ns=self.span_ns))
             self.span_ns = 0
 
     def step(self, entry: Entry) -> None:
-        """Add a node that the program goes through."""
+        """Add an entry that the program goes through."""
         self._add(entry, self._frontier)
-        self._frontier = [entry["id"]]
+        self._frontier = [entry.id]
 
-    def launch(self, entry: Entry) -> None:
-        """Add a node that runs beside the program."""
+    def launch(self, operation: Operation) -> None:
+        """Add an entry that runs beside the program."""
         self.close_span()
-        self._add(entry, self._frontier + self._side_waits.get(threading.get_ident(), [])[-1:])
-        self._in_flight.add(entry["id"])
+        self._add(operation, self._frontier + self._side_waits.get(threading.get_ident(), [])[-1:])
+        self._in_flight.add(operation.id)
 
-    def expect_wait(self, entry: Entry, observed: bool) -> None:
-        """If a wait for `entry` is sure to be `observed`, no other blocking is its doing."""
-        if "id" in entry:
-            (self._in_flight.discard if observed else self._in_flight.add)(entry["id"])
+    def expect_wait(self, operation: Operation, observed: bool) -> None:
+        """If a wait for `operation` is sure to be `observed`, no other blocking is its doing."""
+        if operation.is_recorded:
+            (self._in_flight.discard if observed else self._in_flight.add)(operation.id)
 
-    def follow(self, entry: Entry, root: Entry) -> None:
+    def follow(self, operation: Operation, root: Operation) -> None:
         """Add an operation that a callback on `root` launched. Who awaits `root` awaits it too."""
-        chain = self._chains.setdefault(root["id"], [root["id"]])
-        self._add(entry, chain[-1:])
-        chain.append(entry["id"])
+        chain = self._chains.setdefault(root.id, [root.id])
+        self._add(operation, chain[-1:])
+        chain.append(operation.id)
         self._wait_is_hidden |= self.clock.is_own_thread  # `root` had ended, so it runs inline
-        if root["id"] in self._awaited:
-            self._awaited.append(entry["id"])
-            self._frontier.append(entry["id"])
+        if root.id in self._awaited:
+            self._awaited.append(operation.id)
+            self._frontier.append(operation.id)
 
-    def join(self, entry: Entry, ended: bool) -> None:
-        """Make what follows on this thread wait for `entry`, which may not have `ended` yet."""
-        chain = self._chains.get(entry["id"], [entry["id"]])
+    def join(self, operation: Operation, ended: bool) -> None:
+        """Make what follows on this thread wait for `operation`, which may not have `ended` yet."""
+        chain = self._chains.get(operation.id, [operation.id])
         self._awaited += chain
-        self._in_flight.discard(entry["id"])
+        self._in_flight.discard(operation.id)
         if not self.clock.is_own_thread:
             self._side_waits.setdefault(threading.get_ident(), []).extend(chain)
             self._wait_is_hidden = True
@@ -111,35 +106,35 @@ class Timeline:
             self.close_span()
         self._frontier += chain
 
-    def join_by_mark(self, entry: Entry) -> None:
-        """The wait for `entry` cannot be seen, so it is at the piece's end at the latest."""
-        self._awaited.append(entry["id"])
-        self._side_waits.setdefault(0, []).append(entry["id"])
+    def join_by_mark(self, operation: Operation) -> None:
+        """The wait for `operation` cannot be seen, so it is at the piece's end at the latest."""
+        self._awaited.append(operation.id)
+        self._side_waits.setdefault(0, []).append(operation.id)
 
-    def mark(self) -> None:
-        """End a piece with a node that takes no time and follows everything waited for."""
+    def end_piece(self) -> None:
+        """Add a mark that follows everything waited for."""
         self.close_span()
         # Where the program needs another thread's result cannot be seen; it is here at the latest.
         self._frontier += [node for waits in self._side_waits.values() for node in waits]
         self._side_waits.clear()
-        since = [mark["id"] for mark in self.last_piece[-1:]]
-        self.step({"op": "mark", "since": since, "awaited": self._awaited})
-        self.last_piece, self._piece, self._awaited = self._piece, [], []
-        self._entries += self.last_piece
+        previous_mark = [self.last_piece.mark.id] if self.last_piece else []
+        self.step(Mark(previous_mark=previous_mark, awaited=self._awaited))
+        self.last_piece, self._open_piece, self._awaited = Piece(self._open_piece), [], []
+        self._stretch += self.last_piece.entries
 
-    def take(self) -> list[Entry]:
-        """Hand over the nodes so far, the last of them a mark."""
-        self.mark()
+    def end_stretch(self) -> list[Entry]:
+        """Hand over the stretch's entries, the last of them a mark."""
+        self.end_piece()
         self._chains.clear()
         # What has gone unawaited for a whole stretch may never be awaited.
-        self._in_flight = {id_ for id_ in self._in_flight if id_ >= self.taken_ids}
-        self.taken_ids = self.next_id
-        entries, self._entries = self._entries, []
+        self._in_flight = {id_ for id_ in self._in_flight if id_ >= self.stretch_start_id}
+        self.stretch_start_id = self.next_id
+        entries, self._stretch = self._stretch, []
         if not self.clock.is_own_thread:
-            self.clock = ProgramClock()
+            self.clock = self.clock.for_this_thread()
         return entries
 
     def _add(self, entry: Entry, after: Iterable[int]) -> None:
-        entry.update(id=self.next_id, after=list(after))
+        entry.id, entry.after = self.next_id, list(after)
         self.next_id += 1
-        self._piece.append(entry)
+        self._open_piece.append(entry)

@@ -1,36 +1,36 @@
-"""What one rank knows about its job, appended to its own file at every iteration.
-
-The file is JSON lines: a header, then records with these keys.
-
-    iteration, nodes, metrics   a stretch of that iteration; `optimizer` if such a step ended it
-    restart                     marks are explicit from here: "drop" or "keep" what came before
-    source                      [node, peer, sequence] of an any-source receive, once it is known
-    profiled                    pieces of earlier stretches, with the profiler's times
-    graph                       a CUDA graph was recorded in that iteration
-    refusal                     why no true trace can be made of the job
-    group, members              the global ranks of a process group
-    describe, note              facts about the whole job
-"""
+"""What one rank knows about its job, appended to its own file at every iteration."""
 
 import functools
-import json
-import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, Literal, ParamSpec, TypeVar
 
-from traces.capture.timeline import Entry, Timeline
+from traces.capture.console import say
+from traces.capture.in_job.timeline import Timeline
+from traces.capture.records.entries import Entry, Message, Operation, Repeat, Wait
+from traces.capture.records.lines import (
+    FILE_NAME,
+    CudaGraphRecorded,
+    Description,
+    GroupMembers,
+    Header,
+    Note,
+    Record,
+    Refusal,
+    Restart,
+    SourceFound,
+    Stretch,
+    to_line,
+)
+from traces.capture.records.settings import Window
+from traces.capture.timing.clock import Clock
+from traces.capture.timing.profile_run import NO_SPAN, OpenSpan
+from traces.capture.timing.spans import SpanPurpose
 from traces.graph import TraceError
 
-FILE_FORMAT = "cc-testbed-rank-1"
-FILE_PATTERN = "rank-*.jsonl"
-WORLD_CHANNEL = "world"
-BUCKET_REBUILD = "DDP bucket rebuild"
-PROFILER_CLOCK = "torch.profiler"
 GRAPH_OF_ITERATIONS = (
     "a CUDA graph holds several iterations; record one in each graph, or mark them with "
     "traces.capture.begin_iterations() and end_iteration()"
@@ -39,28 +39,9 @@ GRAPH_OF_ITERATIONS = (
 # A job that never ends an iteration must not fill its memory with nodes.
 MAX_ITERATION_NODES = 250_000
 
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 Owner = TypeVar("Owner", bound="Recorder")
-
-
-@dataclass(frozen=True)
-class Window:
-    """The iterations to keep."""
-
-    skip_iterations: int = 0
-    iterations: int | None = None
-    use_profiler: bool = False  # time them as on a GPU, even without one
-
-    def __post_init__(self) -> None:
-        if self.skip_iterations < 0 or (self.iterations is not None and self.iterations < 1):
-            raise TraceError("skip 0 or more iterations, and capture at least 1")
-
-    def __contains__(self, iteration: int) -> bool:
-        kept = iteration - self.skip_iterations
-        return kept >= 0 and (self.iterations is None or kept < self.iterations)
 
 
 def guarded(
@@ -83,13 +64,13 @@ def guarded(
 
 
 class Recorder:
-    """Turns a rank's launches, waits and marks into records."""
+    """Turns a rank's launches, waits and marks into records, with times from `clock`."""
 
-    def __init__(self, path: Path, header: dict[str, Any], window: Window) -> None:
+    def __init__(self, folder: Path, header: Header, window: Window, clock: Clock) -> None:
         self.lock = threading.RLock()
         self.closed = False
-        self.timeline = Timeline()
-        self.header = header
+        self.timeline = Timeline(clock)
+        self.in_graph_capture = False  # of a CUDA graph, which a question to the GPU would spoil
         self._window = window
         self._iteration = 0
         self._last_iteration: int | None = None
@@ -100,10 +81,22 @@ class Recorder:
         self._metrics: dict[str, float] = {}
         self._stated_by: set[str] = set()  # the functions that added time to this stretch
         self._notes: set[str] = set()
-        self._sequences: Counter[tuple[Any, ...]] = Counter()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("xb", buffering=0)
-        self._write(format=FILE_FORMAT, skip_iterations=window.skip_iterations, **header)
+        self._sequences: Counter[Hashable] = Counter()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = (folder / FILE_NAME.format(rank=header.rank)).open("xb", buffering=0)
+        self._write(header)
+
+    @property
+    def is_profiling(self) -> bool:
+        return False
+
+    def span(self, purpose: SpanPurpose) -> OpenSpan:
+        """Open a span of the profile, if there is one."""
+        return NO_SPAN
+
+    def in_helper(self) -> AbstractContextManager[None]:
+        """Wraps the work of a helper, which states what no profile could show."""
+        return nullcontext()
 
     def close(self) -> None:
         with self.lock:
@@ -111,42 +104,42 @@ class Recorder:
             self._file.close()
 
     def give_up(self, error: Exception) -> None:
-        print(f"cc-testbed: capture stopped, and the job goes on: {error!r}", file=sys.stderr)
+        say(f"capture stopped, and the job goes on: {error!r}")
         with suppress(OSError, ValueError):
             # Other errors' texts may hold paths, which a trace must not.
             reason = error if isinstance(error, TraceError) else type(error).__name__
-            self._write(note=f"Capture stopped early ({reason}).")
+            self._write(Note(f"Capture stopped early ({reason})."))
         with suppress(Exception):
             self.close()
         self.closed = True
 
     @guarded
-    def launch(self, entry: Entry, root: Entry | None = None) -> None:
+    def launch(self, operation: Operation, root: Operation | None = None) -> None:
         """An operation starts: from the program, or from a callback on the operation `root`."""
         if not self._pauses:
             self.timeline.count_before_launch()
-        self._launch(entry, root)
+        self._launch(operation, root)
 
-    def _launch(self, entry: Entry, root: Entry | None = None) -> None:
+    def _launch(self, operation: Operation, root: Operation | None = None) -> None:
         # An operation is numbered even when it is left out, to keep the ranks in step.
-        if entry["op"] != "recv" or "peer" in entry:
-            entry["sequence"] = self._next_sequence(entry)
+        if not isinstance(operation, Message) or operation.peer is not None:
+            operation.sequence = self._next_sequence(operation)
         if self._pauses:
             return
-        if root and "id" in root:
-            self.timeline.follow(entry, root)
+        if root and root.is_recorded:
+            self.timeline.follow(operation, root)
         else:
-            self.timeline.launch(entry)
-        if entry["id"] - self.timeline.taken_ids > MAX_ITERATION_NODES:
+            self.timeline.launch(operation)
+        if operation.id - self.timeline.stretch_start_id > MAX_ITERATION_NODES:
             raise TraceError(f"no iteration ended within {MAX_ITERATION_NODES} steps")
 
     @guarded
-    def found_source(self, entry: Entry, peer: int) -> None:
+    def found_source(self, receive: Message, peer: int) -> None:
         """An any-source receive has learnt who sent."""
-        entry["peer"] = peer
-        entry["sequence"] = self._next_sequence(entry)
-        if "id" in entry:  # the node may have been written already
-            self._write(source=[entry["id"], peer, entry["sequence"]])
+        receive.peer = peer
+        receive.sequence = self._next_sequence(receive)
+        if receive.is_recorded:  # its entry may have been written already
+            self._write(SourceFound(receive.id, peer, receive.sequence))
 
     @guarded
     def count_time(self, loading: bool = False) -> None:
@@ -162,36 +155,34 @@ class Recorder:
         self.timeline.skip_time()
 
     @guarded
-    def join(self, *entries: Entry) -> None:
+    def join(self, *operations: Operation) -> None:
         """What follows needs the operations to have ended, and may be about to wait for them."""
-        if recorded := [entry for entry in entries if "id" in entry]:
+        if recorded := [operation for operation in operations if operation.is_recorded]:
             self._count_time()
-        for entry in recorded:
-            self.timeline.join(entry, ended=False)
+        for operation in recorded:
+            self.timeline.join(operation, ended=False)
 
     @guarded
-    def waited(self, entry: Entry) -> None:
+    def waited(self, operation: Operation | None) -> None:
         """The time since the last event went on waiting for the operation."""
         self.timeline.skip_time()
-        if "id" in entry:
-            self.timeline.join(entry, ended=True)
+        if operation and operation.is_recorded:
+            self.timeline.join(operation, ended=True)
 
     @guarded
-    def join_by_mark(self, entry: Entry) -> None:
-        if "id" in entry:
-            self.timeline.join_by_mark(entry)
+    def join_by_mark(self, operation: Operation) -> None:
+        if operation.is_recorded:
+            self.timeline.join_by_mark(operation)
 
     @guarded
-    def wait_for_some(self, watched: Sequence[Entry], need: int, deadline_ns: int | None) -> None:
+    def wait_for_some(self, watched: Sequence[Message], need: int, deadline_ns: int | None) -> None:
         """The receives start together, and the program waits for `need` or the deadline."""
         self.count_time()
-        for entry in watched:
-            self._launch(entry)
+        for receive in watched:
+            self._launch(receive)
         if not self._pauses:
-            watch = [entry["id"] for entry in watched]
-            self.timeline.step(
-                {"op": "wait", "watch": watch, "need": need, "deadline_ns": deadline_ns}
-            )
+            watch = [receive.id for receive in watched]
+            self.timeline.step(Wait(watch=watch, need=need, deadline_ns=deadline_ns))
 
     @guarded
     def begin_repeat(self) -> int:
@@ -203,13 +194,19 @@ class Recorder:
 
     @guarded
     def end_repeat(
-        self, begun: int | None, entry: Entry, passes: int, max_passes: int | None, expected_ns: int
+        self,
+        begun: int | None,
+        overlapped: Operation | None,
+        passes: int,
+        max_passes: int | None,
+        expected_ns: int,
     ) -> None:
         self._repeating = False
         self.count_time()
         if self._pauses:
             return
-        if self.timeline.next_id != begun or entry.get("id", -1) < self.timeline.taken_ids:
+        communicated = self.timeline.next_id != begun
+        if communicated or not overlapped or overlapped.id < self.timeline.stretch_start_id:
             self.note(
                 "Some repeated passes replay at their captured count: they communicated, or "
                 "overlapped an operation of an earlier iteration."
@@ -218,13 +215,12 @@ class Recorder:
         pass_ns = passes and max(1, self.timeline.span_ns // passes)
         self.timeline.span_ns = 0
         self.timeline.step(
-            {
-                "op": "repeat",
-                "duration_ns": pass_ns,
-                "expected_ns": expected_ns,
-                "watch": [entry["id"]],
-                "max_passes": max_passes,
-            }
+            Repeat(
+                watch=[overlapped.id],
+                duration_ns=pass_ns,
+                expected_ns=expected_ns,
+                max_passes=max_passes,
+            )
         )
 
     @guarded
@@ -255,7 +251,7 @@ class Recorder:
     @guarded
     def begin_iterations(self) -> None:
         self._restart("drop")
-        self._take()
+        self._take_entries()
         self._metrics.clear()
         self._stated_by.clear()
         self._between_stretches()
@@ -272,33 +268,34 @@ class Recorder:
         if not previous:
             self._metrics.update(metrics)
         elif self._last_iteration is not None and self._last_iteration in self._window:
-            self._write(iteration=self._last_iteration, nodes=[], metrics=metrics)
+            self._write(Stretch(self._last_iteration, [], metrics))
 
     @guarded
     def prepares_graph(self) -> None:
         # After an optimiser's step, the count moves on only when the next one is due.
-        self._write(graph=self._iteration + (bool(self._stepped) and not self._explicit_marks))
+        is_next = bool(self._stepped) and not self._explicit_marks
+        self._write(CudaGraphRecorded(self._iteration + is_next))
 
     @guarded
     def replays_graph(self, optimizers: Sequence[int]) -> None:
         """A CUDA graph with steps of these optimisers is about to run."""
         if self._steps_end_iterations() and len(set(optimizers)) < len(optimizers):
-            self._write(refusal=GRAPH_OF_ITERATIONS)
+            self._write(Refusal(GRAPH_OF_ITERATIONS))
             raise TraceError(GRAPH_OF_ITERATIONS)
 
     @guarded
-    def describe(self, facts: dict[str, Any]) -> None:
-        self._write(describe=facts)
+    def describe(self, description: Description) -> None:
+        self._write(description)
 
     @guarded
-    def declare_group(self, channel: str, members: Sequence[int]) -> None:
-        self._write(group=channel, members=members)
+    def declare_group(self, group: str, members: list[int]) -> None:
+        self._write(GroupMembers(group, members))
 
     @guarded
     def note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.add(text)
-            self._write(note=text)
+            self._write(Note(text))
 
     @guarded
     def _change_pauses(self, change: int) -> None:
@@ -309,22 +306,22 @@ class Recorder:
     def _steps_end_iterations(self) -> bool:
         return not (self._explicit_marks or self._pauses or self._repeating)
 
-    def _restart(self, earlier: str) -> None:
+    def _restart(self, earlier: Literal["drop", "keep"]) -> None:
         self._explicit_marks = True
         self._iteration = 0
         self._last_iteration = None
-        self._write(restart=earlier)
+        self._write(Restart(earlier))
 
-    def _take(self) -> list[Entry]:
+    def _take_entries(self) -> list[Entry]:
         self._count_time()
-        return self.timeline.take()
+        return self.timeline.end_stretch()
 
-    def _end_stretch(self, advance: int = 0, **facts: int) -> None:
-        nodes = self._take()
+    def _end_stretch(self, advance: int = 0, optimizer: int | None = None) -> None:
+        entries = self._take_entries()
         if self._iteration in self._window:
             for function in sorted(self._stated_by):
                 self.note(f"Compute includes time that the job stated with {function}.")
-            self._write(iteration=self._iteration, nodes=nodes, metrics=self._metrics, **facts)
+            self._write(Stretch(self._iteration, entries, self._metrics, optimizer))
         self._metrics.clear()
         self._stated_by.clear()
         self._last_iteration = self._iteration
@@ -335,12 +332,12 @@ class Recorder:
     def _between_stretches(self) -> None:
         """A subclass's chance to do work that is no part of any iteration."""
 
-    def _next_sequence(self, entry: Entry) -> int:
-        stream: tuple[Any, ...] = (entry["channel"],)
-        if "peer" in entry:
-            stream += (entry["op"], entry["peer"], entry["tag"])
-        self._sequences[stream] += 1
-        return self._sequences[stream]
+    def _next_sequence(self, operation: Operation) -> int:
+        series: Hashable = operation.group
+        if isinstance(operation, Message):
+            series = operation.group, operation.op, operation.peer, operation.tag
+        self._sequences[series] += 1
+        return self._sequences[series]
 
-    def _write(self, **record: Any) -> None:
-        self._file.write(_encode(record).encode() + b"\n")
+    def _write(self, record: Header | Record) -> None:
+        self._file.write(to_line(record))

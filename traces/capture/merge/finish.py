@@ -1,16 +1,13 @@
 """Writing a run's trace once every launch that shares in the run is over."""
 
 import shutil
-import sys
 from contextlib import suppress
 from pathlib import Path
 
-from traces.capture.merge import merge_ranks, rank_headers
+from traces.capture.console import say
+from traces.capture.merge import merge_ranks
+from traces.capture.merge.folder import rank_headers
 from traces.graph import TraceError
-
-
-def say(message: str) -> None:
-    print(f"cc-testbed: {message}", file=sys.stderr)
 
 
 def finish_run(run: Path, launch: str, out: Path, *, keep_shared_files: bool) -> bool:
@@ -20,7 +17,7 @@ def finish_run(run: Path, launch: str, out: Path, *, keep_shared_files: bool) ->
     `keep_shared_files` is set.
     """
     headers = list(rank_headers(run).values())
-    world_size = 1 if headers[0]["origin"]["backend"] == "fake" else headers[0]["world_size"]
+    world_size = 1 if headers[0].stands_for_all_ranks else headers[0].world_size
     by_hand = f"`testbed import {run} --out {out}`"
     if len(headers) < world_size:
         say(
@@ -30,7 +27,7 @@ def finish_run(run: Path, launch: str, out: Path, *, keep_shared_files: bool) ->
     # Each launch says that it is done before it looks, so the last one always sees the others.
     (run / f"{launch}.done").touch()
     try:
-        launches = [header["launch"] for header in rank_headers(run).values()]
+        launches = [header.launch for header in rank_headers(run).values()]
         if sum((run / f"{other}.done").exists() for other in launches) < world_size:
             return False
         (run / "merging").touch(exist_ok=False)

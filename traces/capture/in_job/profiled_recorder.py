@@ -16,11 +16,16 @@ from typing import Any
 import torch
 from torch.autograd.profiler import emit_itt, emit_nvtx, profile
 
-from traces.capture import gpu, retiming
-from traces.capture.patching import patch
-from traces.capture.profile_run import NO_SPAN, ProfileRun, Span
-from traces.capture.recorder import PROFILER_CLOCK, Recorder, Window, guarded
-from traces.capture.timeline import Entry
+from traces import torch_private
+from traces.capture.in_job.patching import patch
+from traces.capture.in_job.recorder import Recorder, guarded
+from traces.capture.records.entries import Entry
+from traces.capture.records.lines import PROFILER_CLOCK, Description, Header
+from traces.capture.records.settings import Window
+from traces.capture.timing import cuda, retiming
+from traces.capture.timing.clock import Clock
+from traces.capture.timing.profile_run import NO_SPAN, OpenSpan, ProfileRun
+from traces.capture.timing.spans import SpanPurpose
 from traces.graph import TraceError
 
 DEFAULT_ITERATIONS = 50
@@ -33,11 +38,10 @@ def _period() -> float:
 
 
 class ProfiledRecorder(Recorder):
-    def __init__(self, path: Path, header: dict[str, Any], window: Window) -> None:
-        super().__init__(path, header, window)
-        self.in_graph_capture = False  # which a question to the GPU would spoil
-        self._engaged = False
-        self._capped = False  # whether the window's end is the default one
+    def __init__(self, folder: Path, header: Header, window: Window, clock: Clock) -> None:
+        super().__init__(folder, header, window, clock)
+        self._uses_profiler = False
+        self._has_default_window = False
         self._run: ProfileRun | None = None
         self._run_thread = 0
         self._run_period = 0.0
@@ -61,13 +65,12 @@ class ProfiledRecorder(Recorder):
             self._undo.close()
         super().close()
 
-    def span(self, **facts: Any) -> Span:
-        """Open a span of the profile, if there is one."""
-        return (self._run and self._open_span(facts)) or NO_SPAN
+    def span(self, purpose: SpanPurpose) -> OpenSpan:
+        return (self._run and self._open_span(purpose)) or NO_SPAN
 
     @contextmanager
     def in_helper(self) -> Iterator[None]:
-        """A profile cannot show what a helper states, so that piece keeps the timeline's nodes."""
+        """A profile cannot show what a helper states, so that piece keeps the clock's times."""
         self._change_helper_depth(+1)
         try:
             yield
@@ -85,40 +88,41 @@ class ProfiledRecorder(Recorder):
                 self._resume()
 
     @guarded
-    def _open_span(self, facts: dict[str, Any]) -> Span | None:
-        return self._run.open_span(facts) if self._run else None
+    def _open_span(self, purpose: SpanPurpose) -> OpenSpan | None:
+        return self._run.open_span(purpose) if self._run else None
 
-    def _take(self) -> list[Entry]:
-        entries = super()._take()
+    def _take_entries(self) -> list[Entry]:
+        entries = super()._take_entries()
         self._end_piece()
         return entries
 
     def _between_stretches(self) -> None:
-        if not self._engaged:
-            if not (self._window.use_profiler or gpu.devices()):
+        if not self._uses_profiler:
+            if not (self._window.use_profiler or cuda.devices()):
                 return
-            self._engage()
-        wanted = self._wanted()
+            self._adopt_profiler()
+        wanted = self._wants_next_stretch()
         if self._run and (not wanted or _period() != self._run_period) and self._can_switch():
             self._finish_run()
-            if self._capped and not wanted:
+            if self._has_default_window and not wanted:
                 self.note(f"Profiling stopped at its default of {DEFAULT_ITERATIONS} iterations.")
         self._resume()
 
-    def _engage(self) -> None:
-        self._engaged = True
+    def _adopt_profiler(self) -> None:
+        self._uses_profiler = True
         if self._window.iterations is None:
             self._window = replace(self._window, iterations=DEFAULT_ITERATIONS)
-            self._capped = True
-        self.describe({"clock": PROFILER_CLOCK})
-        if names := dict.fromkeys(map(torch.cuda.get_device_name, gpu.devices())):
-            self.describe({"hardware": "; ".join(names), "cuda": str(torch.version.cuda)})
-        patch(self._undo, profile, "_prepare_trace", self._profiler_prepared)
-        patch(self._undo, profile, "_start_trace", self._profiler_started)
+            self._has_default_window = True
+        self.describe(Description(origin={"clock": PROFILER_CLOCK}))
+        if names := dict.fromkeys(map(torch.cuda.get_device_name, cuda.devices())):
+            origin = {"hardware": "; ".join(names), "cuda": str(torch.version.cuda)}
+            self.describe(Description(origin=origin))
+        patch(self._undo, profile, torch_private.PREPARE_PROFILE, self._profiler_prepared)
+        patch(self._undo, profile, torch_private.START_PROFILE, self._profiler_started)
         patch(self._undo, emit_nvtx, "__enter__", self._profiler_prepared)
         patch(self._undo, emit_itt, "__enter__", self._profiler_prepared)
 
-    def _wanted(self) -> bool:
+    def _wants_next_stretch(self) -> bool:
         """Whether the next stretch may be in the window. Only its end says which it is part of."""
         return self._iteration in self._window or (
             not self._explicit_marks and self._iteration + 1 in self._window
@@ -128,14 +132,19 @@ class ProfiledRecorder(Recorder):
         """The profiler's state belongs to a thread, and autograd restores it after each node."""
         return not (
             self.in_graph_capture
-            or torch._C._current_graph_task_id() >= 0
+            or torch_private.in_backward_pass()
             or (self._run and self._run_thread != threading.get_ident())
         )
 
     @guarded
     def _resume(self) -> None:
-        if self._engaged and not self._run and self._wanted() and self._can_switch():
-            if torch.autograd._profiler_enabled():
+        if (
+            self._uses_profiler
+            and not self._run
+            and self._wants_next_stretch()
+            and self._can_switch()
+        ):
+            if torch_private.profiler_follows_this_thread():
                 raise TraceError("the job's own profiling is in the way of the capture's")
             self._run_thread, self._run_period = threading.get_ident(), _period()
             self._run = ProfileRun()
@@ -159,7 +168,7 @@ class ProfiledRecorder(Recorder):
     def _change_helper_depth(self, change: int) -> None:
         if self._run and 0 in (self._helper_depth, self._helper_depth + change):
             self.count_time()
-            self.timeline.mark()
+            self.timeline.end_piece()
             self._end_piece()
         self._helper_depth += change
 
@@ -176,7 +185,7 @@ class ProfiledRecorder(Recorder):
     def _profiler_started(self, call: Any, profiler: Any) -> Any:
         """It was prepared before the capture's first run, which undid that."""
         self._make_way()
-        profiler._prepare_trace()
+        getattr(profiler, torch_private.PREPARE_PROFILE)()
         return call()
 
     def _make_way(self) -> None:

@@ -11,12 +11,14 @@ from contextlib import suppress
 SHORTEST_BLOCK_NS = 200_000
 
 
-class ProgramClock:
-    """Times the thread that runs the training loop. Any thread can read it.
+class CpuClock:
+    """A `Clock` that reads the CPU time of the thread that made it.
 
     That thread takes its share of every intra-op parallel region, so its time is the region's
     length. The process's time would add up the pool's threads, and gloo's too.
     """
+
+    description = "the training thread's CPU time, and its blocking other than on the network"
 
     def __init__(self) -> None:
         self._thread = threading.current_thread()
@@ -37,11 +39,9 @@ class ProgramClock:
 
     @property
     def sees_queuing(self) -> bool:
-        """Whether `blocked_lap_ns` can tell blocking from a busy machine."""
         return self._statistics is not None
 
     def lap_ns(self) -> int:
-        """The CPU time used since the last lap."""
         before_ns = self._cpu_ns
         if self.is_own_thread:
             self._cpu_ns = time.thread_time_ns()
@@ -50,11 +50,7 @@ class ProgramClock:
         return self._cpu_ns - before_ns
 
     def blocked_lap_ns(self) -> int:
-        """How long the thread blocked since the last such lap.
-
-        Call it straight after `lap_ns`. Time in the queue for a core is other processes' doing,
-        and is no part of it.
-        """
+        """Time in the queue for a core is other processes' doing, and is no part of it."""
         before_ns, self._off_cpu_ns = self._off_cpu_ns, time.monotonic_ns() - self._cpu_ns
         off_cpu_ns = self._off_cpu_ns - before_ns
         if off_cpu_ns < SHORTEST_BLOCK_NS or not self._thread.is_alive():
@@ -69,9 +65,11 @@ class ProgramClock:
                 return 0
         return blocked_ns if blocked_ns >= SHORTEST_BLOCK_NS else 0
 
-    def excuse(self, blocked_ns: int) -> None:
-        """This much of the current lap's blocking is accounted for."""
+    def discount_blocking(self, blocked_ns: int) -> None:
         self._off_cpu_ns += blocked_ns
+
+    def for_this_thread(self) -> "CpuClock":
+        return CpuClock()
 
 
 def _queued_ns(statistics: int) -> int:

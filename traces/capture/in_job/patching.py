@@ -5,29 +5,9 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 
-import torch
-
-_frames: Any = torch._C._dynamo.eval_frame
-_NEEDS_WRAPPER = not hasattr(_frames, "set_code_exec_strategy")  # as in torch 2.6
-
-
-def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep torch.compile out of a callback, without the seconds that importing it takes."""
-    if _NEEDS_WRAPPER:
-        return torch.compiler.disable(function)
-    skip = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True  # nor trace into it from a compiled caller
-    return function
-
-
-def calling_frame() -> FrameType | None:
-    """From a `never_compiled` function: its Python caller, which a C++ thread does not have."""
-    frame = sys._getframe(1).f_back
-    return frame.f_back if frame and _NEEDS_WRAPPER else frame
+from traces.torch_private import never_compiled
 
 
 def patch(undo: ExitStack, owner: type, name: str, hook: Callable[[Any, Any], Any]) -> None:

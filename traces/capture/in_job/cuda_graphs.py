@@ -2,32 +2,33 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from traces.capture.patching import patch
-from traces.capture.profiled import ProfiledRecorder
-from traces.capture.timeline import Entry
+from traces.capture.in_job.patching import patch
+from traces.capture.in_job.recorder import Recorder
+from traces.capture.records.entries import Operation
+from traces.capture.timing.spans import GraphSpan
 
 
 @dataclass
 class Recording:
-    kernels: list[list[Entry]] = field(default_factory=list)  # the calls that each carries out
+    kernels: list[list[Operation]] = field(default_factory=list)  # the calls that each carries out
     optimizers: list[int] = field(default_factory=list)
     in_batch: bool = False
 
-    def add(self, entry: Entry, batched: bool) -> None:
+    def add(self, operation: Operation, batched: bool) -> None:
         if not (batched and self.in_batch):
             self.kernels.append([])
-        self.kernels[-1].append(entry)
+        self.kernels[-1].append(operation)
         self.in_batch = batched
 
 
 class CudaGraphs:
-    def __init__(self, undo: ExitStack, recorder: ProfiledRecorder) -> None:
+    def __init__(self, undo: ExitStack, recorder: Recorder) -> None:
         self._recorder = recorder
         self._open: Recording | None = None
         self._recordings: WeakKeyDictionary[Any, Recording] = WeakKeyDictionary()
@@ -53,16 +54,16 @@ class CudaGraphs:
     def _replay(self, call: Callable[[], None], graph: Any) -> None:
         recorder, recording = self._recorder, self._recordings.get(graph, Recording())
         recorder.replays_graph(recording.optimizers)
-        kernels = [[dict(entry) for entry in entries] for entries in recording.kernels]
-        entries = [entry for entries in kernels for entry in entries]
-        for entry in entries:
-            recorder.launch(entry)
-        if entries and all("id" in entry for entry in entries):
-            span = recorder.span(graph=[[entry["id"] for entry in calls] for calls in kernels])
+        kernels = [[replace(operation) for operation in calls] for calls in recording.kernels]
+        operations = [operation for calls in kernels for operation in calls]
+        for operation in operations:
+            recorder.launch(operation)
+        if operations and all(operation.is_recorded for operation in operations):
+            span = recorder.span(GraphSpan([[call.id for call in calls] for calls in kernels]))
             call()
             span.close()
         else:
             call()
-        recorder.join(*entries)
+        recorder.join(*operations)
         for optimizer in recording.optimizers:
             recorder.optimizer_stepped(optimizer)

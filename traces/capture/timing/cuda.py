@@ -5,16 +5,14 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from traces.graph import POINT_TO_POINT, TraceError
+from traces import torch_private
+from traces.graph import TraceError
 
 LONGEST_DRAIN_S = 30
 CUPTI_CUDA_EVENT_RECORDS = 36  # CUPTI_ACTIVITY_KIND_CUDA_EVENT
-_CUDA = torch._C.DispatchKey.CUDA
 _sleep = time.sleep  # before capture watches it
 
 
@@ -22,22 +20,7 @@ def devices() -> list[int]:
     """The GPUs in use. A job need not make its own the current one."""
     if not torch.cuda.is_initialized():
         return []
-    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]  # only in builds with CUDA
-    return list(filter(has_context, range(torch.cuda.device_count())))
-
-
-def route(keys: Any, group: Any, op: str) -> str | None:
-    """What carries out a call with these dispatch keys; None if its tensors are on the host.
-
-    nccl     a kernel; waiting for it orders streams and leaves the host free
-    local    nothing, as NCCL has no one to talk to
-    staged   another back end, through the host
-    """
-    if not keys.has(_CUDA):
-        return None
-    if "cuda:nccl" not in dist.get_backend_config(group):
-        return "staged"
-    return "nccl" if group.size() > 1 or op in POINT_TO_POINT else "local"
+    return list(filter(torch_private.has_cuda_context, range(torch.cuda.device_count())))
 
 
 def drain() -> None:
@@ -55,7 +38,7 @@ def drain() -> None:
             _sleep(50e-6)
 
 
-def record_cuda_events(wanted: bool) -> None:
+def record_events(wanted: bool) -> None:
     """Have CUPTI say which stream each event was recorded on, and so what each wait is for.
 
     From CUDA 12.9 this takes a request of its own, which the profiler does not make.

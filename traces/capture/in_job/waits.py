@@ -6,14 +6,17 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from traces.capture import session
+from traces.capture.in_job import active
+from traces.capture.records.entries import Message
 from traces.graph import TraceError
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup, Work
+
+    from traces.capture.in_job.hooks import Hooks
 
 
 class Inbox:
@@ -57,7 +60,7 @@ class Inbox:
         still records the rule, so that replay lets its own network decide.
         """
         self._check_round(first, deadline_s, only)
-        hooks = session.hooks
+        hooks = active.hooks
         if not hooks:
             return self._run_round(first, deadline_s, only)
         with hooks.recorder.in_helper():
@@ -88,14 +91,16 @@ class Inbox:
         if strangers := set(only or ()) - set(self._requests):
             raise TraceError(f"`only` names ranks {sorted(strangers)}, which are not peers")
 
-    def _record_round(self, hooks: Any, first: int | None, deadline_s: float | None) -> None:
+    def _record_round(self, hooks: "Hooks", first: int | None, deadline_s: float | None) -> None:
         import torch.distributed as dist
 
-        channel, _ = hooks.channel(self._group or dist.group.WORLD)
-        message = {"op": "recv", "size_bytes": self._like.nbytes, "tag": self._tag}
-        entries = [{**message, "channel": channel, "peer": peer} for peer in self._requests]
+        group, _ = hooks.name_and_members(self._group or dist.group.WORLD)
+        receives = [
+            Message(op="recv", size_bytes=self._like.nbytes, group=group, tag=self._tag, peer=peer)
+            for peer in self._requests
+        ]
         deadline_ns = None if deadline_s is None else round(deadline_s * 1e9)
-        hooks.recorder.wait_for_some(entries, first or 0, deadline_ns)
+        hooks.recorder.wait_for_some(receives, first or 0, deadline_ns)
 
     def _run_round(
         self, first: int | None, deadline_s: float | None, only: Collection[int] | None
@@ -162,7 +167,7 @@ def repeat_until(
     if min(max_passes or 0, passes or 0, pass_s) < 0:
         raise TraceError("`passes`, `max_passes` and `pass_s` cannot be negative")
     _drain_gpu()
-    hooks = session.hooks
+    hooks = active.hooks
     with hooks.recorder.in_helper() if hooks else nullcontext():
         begun = hooks.recorder.begin_repeat() if hooks else None
         finished = _wait_in_background(work)
@@ -176,7 +181,7 @@ def repeat_until(
             count += 1
         if hooks:
             hooks.recorder.end_repeat(
-                begun, hooks.entry_of(work), count, max_passes, round(pass_s * 1e9)
+                begun, hooks.operation_of(work), count, max_passes, round(pass_s * 1e9)
             )
         finished.result()
         if hooks:
@@ -211,5 +216,5 @@ def _wait_in_background(work: "Work") -> Future[None]:
 
 
 def _mute_this_thread() -> None:
-    if hooks := session.hooks:
+    if hooks := active.hooks:
         hooks.thread.muted = True

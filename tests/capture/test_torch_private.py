@@ -1,0 +1,58 @@
+"""A new torch may rename anything private, so such names are kept where they can be found."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import traces
+
+PACKAGE = Path(traces.__file__).parent
+HOME = PACKAGE / "torch_private.py"
+PRIVATE = re.compile(r"_[A-Za-z]\w*")
+IMPORTS_TORCH = re.compile(r"\b(import|from) torch\b")
+# Public in the standard library, despite their spelling.
+STANDARD = {"_exit", "_asdict", "_replace", "_fields"}
+
+
+def private_names(source):
+    """Those that are imported, read from another object, or spelt out as for `getattr`."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Attribute(value, name):
+                if ast.unparse(value) not in ("self", "cls", "super()"):
+                    names.append(name)
+            case ast.alias(name) | ast.ImportFrom(str(name)):
+                names += name.split(".")
+            case ast.Constant(str(text)):
+                names += text.split(".")
+    return set(filter(PRIVATE.fullmatch, names)) - STANDARD
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._hidden",
+        "from torch._hidden import name",
+        "from torch import _hidden",
+        "torch.autograd._hidden()",
+        "self.work._hidden()",
+        "getattr(torch, '_hidden')",
+        "import_module('torch._hidden')",
+    ],
+)
+def test_every_way_to_name_one_is_seen(source):
+    assert private_names(source) == {"_hidden"}
+
+
+def test_only_one_module_uses_private_names():
+    sources = {path: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
+    found = {
+        path: private_names(source)
+        for path, source in sources.items()
+        if path.is_relative_to(PACKAGE / "capture") or IMPORTS_TORCH.search(source)
+    }
+    assert found.pop(HOME)
+    assert {path: names for path, names in found.items() if names} == {}

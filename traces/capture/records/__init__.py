@@ -1,0 +1,1 @@
+"""What the stages of capture hand to each other."""
