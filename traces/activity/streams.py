@@ -9,11 +9,12 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import partial
 from operator import attrgetter, itemgetter
 
 from traces.activity.calls import Call
-from traces.activity.events import Profile, Span, by_start
+from traces.activity.events import ProfileEvents, Span, by_start
 from traces.activity.host_waits import HostWaits
 from traces.activity.timeline import Moment, Timeline
 from traces.graph import TraceError
@@ -30,6 +31,17 @@ at_ns = attrgetter("at_ns")
 Action = tuple[int, int, Callable[[], None]]
 
 
+class StreamWaits(Enum):
+    """How the waits between GPU streams are known. The value says so to the trace's reader."""
+
+    RECORDED = "Waits between streams follow CUDA's synchronisation records."
+    PARTLY_RECORDED = (
+        "Waits between streams follow CUDA's synchronisation records, and the timing where a "
+        "record is missing."
+    )
+    INFERRED = "Waits between streams are inferred from timing."
+
+
 @dataclass
 class Stream:
     ends: list[Moment] = field(default_factory=list)  # of its work so far
@@ -40,7 +52,9 @@ class Stream:
         return self.ends[-1:] + self.gates
 
 
-def follow_streams(profile: Profile, calls: list[Call], needs_every_kernel: bool) -> Timeline:
+def follow_streams(
+    profile: ProfileEvents, calls: list[Call], needs_every_kernel: bool
+) -> tuple[Timeline, StreamWaits | None]:
     if not profile.device and any(s.name.startswith("nccl:") for c in calls for s in c.spans):
         raise TraceError("it has NCCL calls but no GPU times; profile with ProfilerActivity.CUDA")
     walk = _Walk(profile, calls)
@@ -51,11 +65,11 @@ def follow_streams(profile: Profile, calls: list[Call], needs_every_kernel: bool
             "communicate outside any recorded call, so their sizes are unknown; profile with "
             "CUDA graphs off, and communicate through `torch.distributed`"
         )
-    return timeline
+    return timeline, walk.stream_waits
 
 
 class _Walk:
-    def __init__(self, profile: Profile, calls: list[Call]) -> None:
+    def __init__(self, profile: ProfileEvents, calls: list[Call]) -> None:
         self.profile, self.calls = profile, calls
         self.work = _work_by_launch(profile)
         self.timeline = Timeline(_first_iteration_start_ns(profile, self.work))
@@ -263,16 +277,21 @@ class _Walk:
         self._claim(awaited)
         return awaited
 
+    @property
+    def stream_waits(self) -> StreamWaits | None:
+        if self.recorded:
+            return StreamWaits.PARTLY_RECORDED if self.saw_blind_wait else StreamWaits.RECORDED
+        return StreamWaits.INFERRED if self.profile.device else None
+
     def _add_notes(self) -> None:
         notes = self.profile.notes
-        if self.recorded:
-            rest = ", and the timing where a record is missing" if self.saw_blind_wait else ""
-            notes.append(f"Waits between streams follow CUDA's synchronisation records{rest}.")
-        elif self.profile.device:
+        if self.stream_waits is StreamWaits.INFERRED:
             notes.append(
-                "Waits between streams are inferred from timing. To record them, profile with "
+                f"{StreamWaits.INFERRED.value} To record them, profile with "
                 "`experimental_config=_ExperimentalConfig(enable_cuda_sync_events=True)`."
             )
+        elif self.stream_waits:
+            notes.append(self.stream_waits.value)
         if any(call.worker for call in self.calls):
             notes.append("Waits for gloo are inferred from idle time; `testbed capture` sees them.")
         if self.unknown_kernels:
@@ -282,7 +301,7 @@ class _Walk:
             )
 
 
-def _work_by_launch(profile: Profile) -> dict[Span, list[Span]]:
+def _work_by_launch(profile: ProfileEvents) -> dict[Span, list[Span]]:
     """GPU work by runtime call. Work whose launch was lost goes with its stream's previous work."""
     launches = {call.correlation: call for call in profile.runtime}
     work: dict[Span, list[Span]] = defaultdict(list)
@@ -295,7 +314,7 @@ def _work_by_launch(profile: Profile) -> dict[Span, list[Span]]:
     return work
 
 
-def _first_iteration_start_ns(profile: Profile, work: dict[Span, list[Span]]) -> int:
+def _first_iteration_start_ns(profile: ProfileEvents, work: dict[Span, list[Span]]) -> int:
     """The first step's start, or the end of the earlier compute that its work queued behind."""
     start_ns = profile.steps[0].start_ns
     firsts: dict[Hashable, tuple[Span, Span]] = {}  # per stream, the steps' first work and launch
