@@ -20,7 +20,7 @@ from scipy.optimize import least_squares
 from testbed.engines.native import NativeLoop
 from testbed.plan.fast_forward import fast_forward
 from testbed.plan.streams import PACKET_EFFECTS
-from testbed.scenario.arms import load_arm
+from testbed.remedies.registry import load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
 from testbed.simulation.driver import Driver

@@ -18,7 +18,7 @@ from testbed.results.tables import ITERATION_KEY, Results
 from testbed.scenario.schema import Scenario
 from traces.graph import Decision
 from traces.training.catalog import METHODS, Recipe
-from traces.training.harness import TrainingRun as Run
+from traces.training.harness import TrainingRun
 
 RETRAINED_FOLDER = "retrained"
 RUN_KEY = ["cc", "seed", "job"]
@@ -46,7 +46,7 @@ class Curve:
     time_s: NDArray[np.float64]
     loss: NDArray[np.float64]
     source: str
-    needs: Run | None = None  # the training run that would give the true curve
+    needs: TrainingRun | None = None  # the training run that would give the true curve
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Accuracy:
         }
 
 
-def retrained_path(folder: str | PathLike[str], run: Run) -> Path:
+def retrained_path(folder: str | PathLike[str], run: TrainingRun) -> Path:
     """Named by its recipe and schedule, so that no other run's curve can answer for it."""
     digest = hashlib.sha256(run.model_dump_json().encode()).hexdigest()
     return Path(folder, RETRAINED_FOLDER, f"{digest[:20]}.json")
@@ -140,7 +140,7 @@ def _captured_curves(results: Results) -> Iterator[Curve]:
         needs = None
         if recipe and source in (OTHER_NETWORK, CUT_SHORT):
             longer = recipe.model_copy(update={"iterations": len(own)})
-            needs = Run(recipe=longer, schedule=decisions or None)
+            needs = TrainingRun(recipe=longer, schedule=decisions or None)
         start_s = own["start_s"].to_numpy()
         time_s = start_s + own["duration_s"].to_numpy() - start_s[0]
         yield Curve(cc, int(seed), name, time_s, own["loss"].to_numpy(float), source, needs)

@@ -11,8 +11,7 @@ from testbed.results.drafts import add_to_manifest
 from testbed.results.writing import write_whole
 from traces.graph import COLLECTIVES, POINT_TO_POINT, Trace
 from traces.training.catalog import make_recipe
-from traces.training.harness import TrainingRun as Run
-from traces.training.harness import train_many
+from traces.training.harness import TrainingRun, train_many
 
 RUNS_AT_ONCE = 6  # share one import of torch; an interruption loses no more than these
 WORK_METRICS = ("local_steps",)  # work that shows in no message
@@ -21,7 +20,7 @@ WORK_METRICS = ("local_steps",)  # work that shows in no message
 def retrain(
     folder: str | PathLike[str], progress: Progress = lambda stage, share: None
 ) -> Accuracy:
-    """Run the trainings that the folder lacks, each distinct one once, and rebuild its report."""
+    """TrainingRun the trainings that the folder lacks, each distinct one once, and rebuild its report."""
     results = load_job_results(Path(folder))
     curves = time_to_loss(results, folder).curves
     wanted = {retrained_path(folder, curve.needs): curve.needs for curve in curves if curve.needs}
@@ -54,6 +53,6 @@ def _work(trace: Trace) -> list[int]:
     return [kinds.setdefault(tuple(sorted(own)), len(kinds)) for own in work]
 
 
-def _keep(trace: Trace, run: Run, path: Path) -> None:
+def _keep(trace: Trace, run: TrainingRun, path: Path) -> None:
     kept = Retrained(command=run.recipe.command(), metrics=trace.metrics, work=_work(trace))
     write_whole(path, kept.model_dump_json().encode())

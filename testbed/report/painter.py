@@ -22,6 +22,7 @@ from matplotlib.text import Text
 from matplotlib.transforms import Affine2D
 
 from testbed.report.shapes import Drawing, Label
+from testbed.results.writing import naming_in_errors
 
 POINTS_PER_INCH = 72
 PNG_DPI = 160
@@ -76,7 +77,8 @@ def _serve(pipe: BufferedReader) -> None:
         drawing, files = pickle.load(pipe)
         figure = _figure(drawing)
         for file in files:
-            figure.savefig(file, **OPTIONS[file.suffix[1:]])
+            with naming_in_errors(file):
+                figure.savefig(file, **OPTIONS[file.suffix[1:]])
 
 
 def main() -> None:
@@ -84,9 +86,12 @@ def main() -> None:
     matplotlib.rcParams["pdf.fonttype"] = 42  # publishers refuse Type 3 fonts
     matplotlib.rcParams["lines.solid_capstyle"] = "butt"
     warnings.filterwarnings("ignore", "Glyph .* missing")
-    with TemporaryDirectory() as scratch:
-        _add_light_font(Path(scratch))
-        _serve(cast(BufferedReader, sys.stdin.buffer))
+    try:
+        with TemporaryDirectory() as scratch, naming_in_errors(Path(scratch)):
+            _add_light_font(Path(scratch))
+            _serve(cast(BufferedReader, sys.stdin.buffer))
+    except OSError as error:  # such as a full disk
+        sys.exit(f"Error: {error.filename}: {error.strerror}")
     os._exit(0)  # the command waits for this, and tearing matplotlib down is slow
 
 
