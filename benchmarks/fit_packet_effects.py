@@ -15,7 +15,7 @@ from typing import Any
 import click
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import least_squares
+from scipy.optimize import lsq_linear
 
 from testbed.engines.native import NativeLoop
 from testbed.plan.fast_forward import fast_forward
@@ -30,6 +30,7 @@ from testbed.simulation.run import Setup, plan_run
 ENDLESS = {"compute_ms": 0.01, "size_mb": 1e5}
 MEASURED_PS = (4 * 10**9, 16 * 10**9)  # at 100 Gb/s; slower links get longer
 SEEDS = (1, 2, 3)
+ROUNDS, TRIALS, STEP = 4, 20, 0.3  # each trial multiplies the constants by about e to this power
 # What counts as a difference of one: in total throughput, in inequality, and in one flow's rate.
 TOTAL_UNIT, INEQUALITY_UNIT, RATE_UNIT = 0.01, 0.1, 0.2
 
@@ -98,21 +99,30 @@ def main(keep: Path | None) -> None:
         packets = [[delivered_bytes(setup, False) for setup in setups] for _, setups in cases]
     if keep:
         keep.write_text(json.dumps(packets))
-    start = dict(PACKET_EFFECTS)
 
-    def residuals(factors: NDArray[np.float64]) -> list[float]:
-        PACKET_EFFECTS.update(zip(start, factors * list(start.values()), strict=True))
+    def residuals(sizes: NDArray[np.float64]) -> list[float]:
+        PACKET_EFFECTS.update(zip(PACKET_EFFECTS, sizes, strict=True))
         found = []
         for (is_even, setups), exact in zip(cases, packets, strict=True):
             fluid = [delivered_bytes(setup, True) for setup in setups]
             found += differences(is_even, np.array(fluid), np.array(exact))
         return found
 
-    # The runs are chaotic, so slopes are taken over wide steps.
-    options = {"diff_step": 0.25, "bounds": (0, np.inf), "loss": "soft_l1", "max_nfev": 10}
-    fit = least_squares(residuals, np.ones(len(start)), verbose=2, **options)
-    for (name, size), factor in zip(start.items(), fit.x, strict=True):
-        print(f'"{name}": {size * factor:.3g},')
+    sizes, random = np.array(list(PACKET_EFFECTS.values())), np.random.default_rng(1)
+    for _ in range(ROUNDS):
+        # The runs are chaotic, so slopes come from a regression over many wide steps.
+        steps = random.normal(0, STEP, (TRIALS, len(sizes)))
+        found = np.array([residuals(sizes * np.exp(step)) for step in steps])
+        line = np.linalg.lstsq(np.column_stack([np.ones(TRIALS), steps]), found)[0]
+        best = lsq_linear(line[1:].T, -line[0], bounds=(-2 * STEP, 2 * STEP))
+        sizes = sizes * np.exp(best.x)
+        named = ", ".join(
+            f"{name} {size:.3g}" for name, size in zip(PACKET_EFFECTS, sizes, strict=True)
+        )
+        print(
+            f"squared error {line[0] @ line[0]:.0f}, then {2 * best.cost:.0f} with {named}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ WORK_METRICS = ("local_steps",)  # work that shows in no message
 def retrain(
     folder: str | PathLike[str], progress: Progress = lambda stage, share: None
 ) -> Accuracy:
-    """TrainingRun the trainings that the folder lacks, each distinct one once, and rebuild its report."""
+    """Run the trainings that the folder lacks, each distinct one once, and rebuild its report."""
     results = load_job_results(Path(folder))
     curves = time_to_loss(results, folder).curves
     wanted = {retrained_path(folder, curve.needs): curve.needs for curve in curves if curve.needs}

@@ -18,11 +18,10 @@ QUIET_ROUND_TRIPS = 16  # a controller at rest on a calm path is called this sel
 PACKET_EFFECTS = {
     "queue_packets": 0.6,
     "queue_growth": 0.5,
-    "queue_noise": 0.15,
+    "queue_noise": 0.19,
     "drift_packets": 500.0,
-    "spread": 1.0,
-    "root_spread": 0.2,
-    "idle_spread": 0.5,
+    "dip_depth": 0.5,
+    "dip_root_depth": 0.15,
 }
 
 
@@ -76,6 +75,22 @@ def write_streams(
     _write_delays(plan, controls)
     _write_fluid_ports(plan)
     world["fluid_ports"]["can_queue_alone"] |= carries_packets
+    _write_phase_keys(plan, own["job"])
+
+
+def _write_phase_keys(plan: Plan, jobs: NDArray[Any]) -> None:
+    """Packets' phases are not random: streams in mirror-image places, as on a dumbbell, stay alike.
+
+    So the noise that stands for them is keyed by a stream's place among the users of each port.
+    """
+    world = plan.world
+    streams, hops, order = world["streams"], world["stream_hops"], world["hop_order"]
+    places = np.empty(len(hops), np.int64)
+    places[order] = np.arange(len(hops)) - world["fluid_ports"]["first_hop"][hops["port"][order]]
+    steps = np.arange(len(hops)) - streams["first_hop"][hops["stream"]]
+    weights = np.random.default_rng(0).integers(1 << 62, size=steps.max() + 1)
+    signature = np.add.reduceat((1 + places) * weights[steps], streams["first_hop"])
+    streams["phase_random"] = (world["jobs"]["seed"][jobs] ^ signature) >> 1
 
 
 def _write_port_order(plan: Plan, paths: list[list[int]]) -> None:
@@ -103,7 +118,7 @@ def _write_listening(plan: Plan, own: NDArray[Any]) -> None:
     # Keyed by job, so that a job that shares nothing draws the same marks as it does alone.
     for job in np.unique(own["job"]):
         random, of_job = np.random.default_rng(world["jobs"]["seed"][job]), own["job"] == job
-        streams["random"][of_job] = random.integers(1 << 62, size=of_job.sum())
+        streams["mark_random"][of_job] = random.integers(1 << 62, size=of_job.sum())
         streams["hazard_to_mark"][of_job] = random.exponential(size=of_job.sum())
 
 

@@ -11,9 +11,10 @@ from testbed.jit.compiler import compiled, inlined
 from testbed.jit.controllers import make_jitable
 from testbed.model.control import blank_feedback, catch_up, deliver_feedback
 from testbed.model.fluid.departures import between, departure_row, position_at
-from testbed.model.fluid.packet_effects import draw, noise
+from testbed.model.fluid.packet_effects import noise
 from testbed.model.fluid.sending import paced_speed, repace, send_until, window_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, Departure, Stream
+from testbed.model.randomness import uniform
 from testbed.model.tables import NEVER, PS_PER_US, QueuePair, World
 
 STEADY_CHANGE = 0.002  # of the rate and window, in one call
@@ -25,6 +26,11 @@ make_jitable(batches)
 def _note_sent(w: World, stream: Stream, qp: QueuePair, at_ps: float) -> None:
     """Controllers count in packets, and a packet is sent once its first byte is."""
     sent = stream.sent - stream.speed * max(0.0, min(stream.clock_ps, stream.end_ps) - at_ps)
+    if at_ps > stream.clock_ps:
+        sent = min(
+            sent + paced_speed(stream, qp) * (at_ps - stream.clock_ps),
+            stream.heard - w.run.payload_bytes + window_bytes(w, qp),
+        )
     packets = math.ceil((sent - stream.heard - CRUMB_BYTES) / w.run.payload_bytes)
     sent_bytes = min(qp.posted_bytes, int(stream.heard) + max(0, packets) * w.run.payload_bytes)
     qp.flow.sent_bytes = max(qp.flow.sent_bytes, sent_bytes)
@@ -88,7 +94,8 @@ def _mark(w: World, stream: Stream, qp: QueuePair, at_ps: float) -> None:
     stream.marks += 1
     qp.marks += 1
     w.ports[stream.marking_port].marks += 1
-    stream.hazard_to_mark = -math.log(1.0 - draw(stream))
+    stream.mark_random += 1
+    stream.hazard_to_mark = -math.log(1.0 - uniform(0, stream.mark_random))
     if w.controls[qp.control].cnp and qp.cnp_due_ps == NEVER:
         qp.cnp_due_ps = max(int(at_ps), qp.next_cnp_ps)
 
@@ -159,7 +166,10 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
         is_last = stream.heard >= min(reached - CRUMB_BYTES, float(qp.posted_bytes))
         is_overdue = at_ps >= stream.quiet_until_ps
         if must_report or stream.heard >= qp.posted_bytes or (is_last and is_overdue):
-            send_until(w, stream, qp, at_ps, position)
+            # What a controller does a little at each ACK is taken as done halfway through them.
+            is_gradual = stream.telemetry or not must_report
+            early_ps = is_gradual * max(0.0, at_ps - stream.clock_ps) / 2
+            send_until(w, stream, qp, at_ps - early_ps, position - early_ps / (span_ps * per_byte))
             _report(w, stream, qp)
 
 

@@ -15,15 +15,10 @@ UNIFORM_WIDTH = math.sqrt(12)  # of a uniform variable whose standard deviation 
 
 
 @inlined
-def draw(stream: Stream) -> float:
-    stream.random += 1
-    return uniform(0, stream.random)
-
-
-@inlined
 def noise(stream: Stream) -> float:
     """With mean 0 and standard deviation 1."""
-    return UNIFORM_WIDTH * (draw(stream) - 0.5)
+    stream.phase_random += 1
+    return UNIFORM_WIDTH * (uniform(0, stream.phase_random) - 0.5)
 
 
 @inlined
@@ -62,12 +57,18 @@ def queued_packets(effects: PacketEffects, stream: Stream, link_packets: float) 
 
 
 @inlined
-def busiest_hop_excess(effects: PacketEffects, share: float, idle: float, gap: float) -> float:
-    """How far the busier of two hops, judged packet by packet, exceeds the one busier on average.
+def idle_overlap(effects: PacketEffects, share: float, idle: float) -> float:
+    """The part of a busier hop's idle time that remains when each packet reports its busiest hop.
 
-    A flow with a large `share` measures over short spans, in which a link is seldom idle. `idle`
-    is the hops' mean idle share, and `gap` the difference between them.
+    Between two packets of a flow with a large `share`, a link is either full or in a dip. The flow
+    sees room only when both hops dip at once, and the other hop is `idle` for so much of the time.
     """
-    spread = effects.spread * share + effects.root_spread * math.sqrt(share)
-    spread = spread * math.sqrt(idle) + effects.idle_spread * share * idle
-    return (spread - gap) ** 2 / (4 * spread) if spread > gap else 0.0
+    depth_squared = (effects.dip_depth * share + effects.dip_root_depth * math.sqrt(share)) ** 2
+    idle_squared, alone_squared = idle * idle, (1 - share) ** 2
+    if idle_squared >= alone_squared:
+        return 1.0
+    return math.sqrt(
+        idle_squared
+        * (alone_squared + depth_squared)
+        / (alone_squared * (idle_squared + depth_squared))
+    )

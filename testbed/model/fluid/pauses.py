@@ -1,9 +1,9 @@
 """What a port may send in a tick: its rate, less ACKs and packets, and less PFC's pauses."""
 
 from testbed.jit.compiler import compiled, inlined
+from testbed.model.fluid.packet_effects import UNIFORM_WIDTH, noise
 from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort
 from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
-from testbed.model.randomness import port_uniform
 from testbed.model.tables import Port, World
 
 PFC_GAIN = 0.5  # of the distance to the threshold, per tick; ports share it, so 1 would overshoot
@@ -44,7 +44,8 @@ def data_capacity(w: World, port: Port, fluid: FluidPort, from_ps: float, demand
         drained = fluid.output - (fluid.held - fluid.held_before)
         room = pause_threshold_bytes(w, port) - fluid.held
         if drained + PFC_GAIN * room < capacity:  # at any moment, it is somewhere in its swing
-            room += _swing_bytes(w, port) * (port_uniform(port) - 0.5)
+            user = w.streams[w.live_hops[fluid.first_hop].stream]
+            room += _swing_bytes(w, port) * noise(user) / UNIFORM_WIDTH
         allowed = max(0.0, drained + PFC_GAIN * room)
         if allowed < min(capacity, demand):
             _count_pauses(w, port, fluid, allowed / capacity)

@@ -19,9 +19,8 @@ class PacketEffects:
     queue_growth: float
     queue_noise: float
     drift_packets: float
-    spread: float
-    root_spread: float
-    idle_spread: float
+    dip_depth: float
+    dip_root_depth: float
 
 
 class Fluid:
@@ -103,7 +102,8 @@ class Stream:
     data_load: float  # its own, as last counted on its way,
     ack_load: float  # and on the way back
     counted: float  # the position up to which its ports' counters are up to date
-    random: int
+    mark_random: int
+    phase_random: int
     qp: Int32
     control: Int32
     first_hop: Int32

@@ -2,7 +2,7 @@
 
 from testbed.jit.compiler import inlined
 from testbed.model.fluid.departures import departure_row
-from testbed.model.fluid.packet_effects import busiest_hop_excess, queued_packets
+from testbed.model.fluid.packet_effects import idle_overlap, queued_packets
 from testbed.model.fluid.tables import FluidPort, Stream
 from testbed.model.tables import World
 
@@ -23,8 +23,8 @@ def stamp_streams(w: World, fluid: FluidPort) -> None:
         # Two ports in a row that carry the same flows are idle at the same moments.
         is_independent = stream.load > 0 and fluid.output != stream.port_output
         if is_independent and 0 < stream.moving < fluid.output:
-            idle = max(0.0, 1 - (load + stream.load) / 2)
-            excess = busiest_hop_excess(w.fluid.effects, share, idle, abs(gap))
+            less, more = 1 - max(load, stream.load), 1 - min(load, stream.load)
+            excess = less * (1 - idle_overlap(w.fluid.effects, share, more))
         if gap > 0:
             stream.load, stream.own_load, stream.queue_ticks = load, share, queue_ticks
             stream.others_load, stream.others_squared = used - share, squares - share * share
