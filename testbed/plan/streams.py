@@ -16,12 +16,12 @@ from testbed.plan.world import Plan
 
 QUIET_ROUND_TRIPS = 16  # a controller at rest on a calm path is called this seldom
 PACKET_EFFECTS = {
-    "queue_packets": 0.6,
-    "queue_growth": 0.5,
-    "queue_noise": 0.19,
-    "drift_packets": 500.0,
-    "dip_depth": 0.5,
-    "dip_root_depth": 0.15,
+    "queue_packets": 0.5,
+    "queue_growth": 0.52,
+    "queue_noise": 0.35,
+    "drift_packets": 260.0,
+    "dip_depth": 0.94,
+    "dip_root_depth": 0.048,
 }
 
 
