@@ -3,10 +3,9 @@
 A bucket is unordered until its turn, and is then sorted in one pass without branches.
 """
 
-from numba.cpython.unsafe.numbers import trailing_zeros
-
 from testbed.jit.bundles import Bundle, Storage, Table
 from testbed.jit.compiler import compiled, inlined
+from testbed.jit.numba_internals import trailing_zeros
 from testbed.model.events import CODE_BITS
 from testbed.model.tables import NEVER, Event
 

@@ -5,10 +5,12 @@ loads overlap; met one event at a time, each would stall the model.
 """
 
 from testbed.engines.calendar import CODE_MASK, Calendar
-from testbed.jit.bundles import prefetch
 from testbed.jit.compiler import compiled, inlined
+from testbed.jit.numba_internals import prefetch
 from testbed.model.events import ARRIVAL, KIND_SHIFT, PORT_WAKE, TAG_MASK, subject_of
-from testbed.model.tables import NONE, PACKET_LINES, PAUSE, PORT_LINES, QP_LINES, World
+from testbed.model.fabric.queues import class_row, first_class
+from testbed.model.fabric.tables import CONTROL_CLASS, PACKET_LINES, PAUSE_FRAME, PORT_LINES
+from testbed.model.tables import NONE, QP_LINES, World
 
 CROWDED_EVENTS = 128  # in one bucket: a fabric with fewer has its ports in the cache
 STRIDE_EVENTS = 32
@@ -20,12 +22,14 @@ def _load_subject(w: World, code: int) -> None:
         prefetch(w.packets[code & TAG_MASK], PACKET_LINES)
     if code >> KIND_SHIFT in (ARRIVAL, PORT_WAKE):
         prefetch(w.ports[subject_of(code)], PORT_LINES)
+    if code >> KIND_SHIFT == PORT_WAKE:
+        prefetch(w.queues[class_row(w, subject_of(code), CONTROL_CLASS)], 1)
 
 
 @inlined
 def _load_for_arrival(w: World, port_id: int, packet_id: int) -> None:
     packet = w.packets[packet_id]
-    if packet.kind >= PAUSE:
+    if packet.kind == PAUSE_FRAME:
         return
     if w.ports[port_id].far_switch != NONE:
         prefetch(w.ports[w.hops[w.hops[packet.hop].next].port], PORT_LINES)
@@ -37,15 +41,17 @@ def _load_for_arrival(w: World, port_id: int, packet_id: int) -> None:
 @inlined
 def _load_for_wake(w: World, port_id: int) -> None:
     port = w.ports[port_id]
-    if port.control_head != NONE:
-        prefetch(w.packets[port.control_head], PACKET_LINES)
-    elif port.data_head != NONE:
-        packet = w.packets[port.data_head]
+    if port.queued & 1 << CONTROL_CLASS:
+        prefetch(w.packets[w.queues[class_row(w, port_id, CONTROL_CLASS)].head], PACKET_LINES)
+    elif port.queued:
+        packet = w.packets[w.queues[class_row(w, port_id, first_class(port.queued))].head]
+        ingress_id = max(0, packet.ingress)
         prefetch(w.hops[packet.hop], 1)
-        prefetch(w.ports[max(0, packet.ingress)], PORT_LINES)
-        prefetch(w.ports[max(0, packet.ingress) ^ 1], PORT_LINES)
-    elif port.sender_tail != NONE:
-        prefetch(w.qps[port.sender_tail], QP_LINES)
+        prefetch(w.ports[ingress_id], PORT_LINES)
+        prefetch(w.ports[ingress_id ^ 1], PORT_LINES)
+        prefetch(w.buffer_uses[class_row(w, ingress_id, packet.traffic_class)], 1)
+    elif port.offered:
+        prefetch(w.qps[w.ring_tails[class_row(w, port_id, first_class(port.offered))]], QP_LINES)
 
 
 @compiled

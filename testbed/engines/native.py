@@ -4,8 +4,9 @@ import ctypes
 
 from testbed.engines.calendar import Calendar, make_room, new_calendar, pop, push
 from testbed.engines.lookahead import look_ahead
-from testbed.jit.bundles import Storage, address_of, call_address
+from testbed.jit.bundles import Storage
 from testbed.jit.compiler import entry_point
+from testbed.jit.numba_internals import address_of, call_address
 from testbed.model.events import ARRIVAL, KIND_SHIFT, subject_of
 from testbed.model.step import step
 from testbed.model.tables import World

@@ -12,11 +12,14 @@ import numpy as np
 from testbed.engines.calendar import Calendar, make_room, new_calendar, pop, push
 from testbed.engines.lookahead import look_ahead
 from testbed.errors import ScenarioError
-from testbed.jit.bundles import Storage, address_of
+from testbed.jit.bundles import Storage
 from testbed.jit.compiler import entry_point
+from testbed.jit.numba_internals import address_of
 from testbed.model import events
+from testbed.model.fabric.tables import DATA
 from testbed.model.step import step
-from testbed.model.tables import DATA, NEVER, NONE, PS_PER_S, PS_PER_US, World
+from testbed.model.tables import NEVER, NONE, World
+from testbed.units import PS_PER_S, PS_PER_US
 from topologies.fabric import Fabric, Link
 
 FOREIGN_EVENTS = 1 << 20  # room for users' own events, and those that initialise the devices

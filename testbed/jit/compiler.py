@@ -16,16 +16,23 @@ from typing import Any, TypeVar, cast, get_type_hints
 import numba
 import platformdirs
 from numba import types
-from numba.core.ccallback import CFunc
 
 import ccalgos
 from ccalgos.records import dtype_of
-from testbed.jit.bundles import CHECK_BOUNDS, Bundle, BundleType
+from testbed.jit.bundles import Bundle
+from testbed.jit.numba_internals import (
+    CHECK_BOUNDS,
+    NO_ALLOCATION,
+    NO_WRAPPERS,
+    BundleType,
+    CFunc,
+    compile_only,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.none}
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS = {**NO_ALLOCATION, "error_model": "numpy"}
 _uncompiled: list[Any] = []
 log = logging.getLogger("testbed")
 
@@ -41,10 +48,12 @@ def _signature(function: Callable[..., Any]) -> Any:
     return result(*arguments)
 
 
+def _jit(function: Callable[..., Any], inline: bool) -> Any:
+    return numba.njit(function, forceinline=inline, **NO_WRAPPERS, **_OPTIONS)
+
+
 def _register(function: Function, inline: bool) -> Function:
-    dispatcher = numba.njit(
-        function, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=inline, **_OPTIONS
-    )
+    dispatcher = _jit(function, inline)
     _uncompiled.append(dispatcher)
     return cast(Function, dispatcher)
 
@@ -59,6 +68,16 @@ def inlined(function: Function) -> Function:
     return _register(function, inline=True)
 
 
+def untyped(function: Function) -> Function:
+    """As `inlined`, for a function that takes the types that its callers give it."""
+    return cast(Function, _jit(function, inline=True))
+
+
+def in_python(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The plain form of a compiled function, which only compiled code can call."""
+    return cast(Any, function).py_func
+
+
 @cache
 def source_hash() -> str:
     """Numba's cache misses a changed callee in another file; this does not."""
@@ -66,11 +85,11 @@ def source_hash() -> str:
     folders = [Path(ccalgos.__file__).parent, *(package / n for n in ("jit", "model", "engines"))]
     # Numba keeps each install's entries apart, so one install's stamps must not speak for another.
     digest = hashlib.sha256(f"{numba.__version__} {CHECK_BOUNDS} {package!r}".encode())
-    for folder in folders:
-        for path in sorted(folder.rglob("*.py")):
-            digest.update(path.read_bytes())
-            if ccalgos.IMPORTED_AT_S <= path.stat().st_mtime <= time.time():
-                digest.update(os.urandom(8))  # this process may hold the old code: share nothing
+    sources = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+    for path in [*sources, package / "units.py"]:
+        digest.update(path.read_bytes())
+        if ccalgos.IMPORTED_AT_S <= path.stat().st_mtime <= time.time():
+            digest.update(os.urandom(8))  # this process may hold the old code: share nothing
     return digest.hexdigest()[:20]
 
 
@@ -112,8 +131,7 @@ def entry_point(function: Callable[..., Any]) -> CFunc:
         # Fixed signatures stop Numba from compiling a copy for each width of integer.
         while _uncompiled:
             dispatcher = _uncompiled.pop(0)
-            dispatcher.compile(_signature(dispatcher.py_func))
-            dispatcher.disable_compile()
+            compile_only(dispatcher, _signature(in_python(dispatcher)))
     result = c_function(function, _signature(function), cached=True)
     stamp.touch()
     return result

@@ -9,16 +9,14 @@ from types import ModuleType
 from typing import Any
 
 import numba
-from numba.core import cgutils
-from numba.core.ccallback import CFunc
-from numba.core.errors import NumbaWarning
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
 from ccalgos.interface import Feedback, Flow
 from ccalgos.parameters import ControllerError
 from ccalgos.registry import Controller
 from testbed.jit.compiler import c_function, numba_type
 from testbed.jit.mistakes import CheckingCompiler, explain_refusal
+from testbed.jit.numba_internals import NO_ALLOCATION, CFunc, NumbaWarning, restore, saved_copy
 
 _USER_CHECKS = {"pipeline_class": CheckingCompiler, "error_model": "python"}
 _jitable: set[Any] = set()
@@ -44,7 +42,7 @@ def make_jitable(module: ModuleType) -> None:
             make_jitable(value)
         elif inspect.isfunction(value) and value.__globals__ is vars(module):
             # Without the bounds check, a bad index would overwrite another flow.
-            register_jitable(_nrt=False, boundscheck=True, forceinline=True, **checks)(value)
+            register_jitable(boundscheck=True, forceinline=True, **NO_ALLOCATION, **checks)(value)
         elif inspect.isfunction(value) and value.__module__ in sys.modules:
             make_jitable(sys.modules[value.__module__])
 
@@ -65,36 +63,12 @@ def hook_address(controller: Controller, name: str) -> int:
     return _compiled[key].address
 
 
-def _copy(builder: Any, target: Any, source: Any, record: Any) -> Any:
-    cgutils.raw_memcpy(builder, target, source, cgutils.intp_t(record.size), 1)
-    return target
-
-
-@intrinsic
-def _saved(_: Any, record: Any) -> Any:
-    """A copy on the stack."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        space = cgutils.alloca_once(builder, context.get_data_type(record))
-        return _copy(builder, space, args[0], record)
-
-    return record(record), generate
-
-
-@intrinsic
-def _restore(_: Any, record: Any, saved: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _copy(builder, args[0], args[1], record)
-
-    return record(record, saved), generate
-
-
 def _guarded(call: Callable[..., int]) -> Callable[..., int]:
     """A failed call is undone, so that Python can repeat it and find the line."""
-    register_jitable(_nrt=False, forceinline=True)(call)
+    register_jitable(forceinline=True, **NO_ALLOCATION)(call)
 
     def guarded(flow: Any, state: Any, params: Any, feedback: Any) -> int:
-        flow_before, state_before = _saved(flow), _saved(state)
+        flow_before, state_before = saved_copy(flow), saved_copy(state)
         is_sound = False
         try:
             call(flow, state, params, feedback)
@@ -102,8 +76,8 @@ def _guarded(call: Callable[..., int]) -> Callable[..., int]:
         except Exception:
             pass
         if not is_sound:
-            _restore(flow, flow_before)
-            _restore(state, state_before)
+            restore(flow, flow_before)
+            restore(state, state_before)
         return int(is_sound)
 
     return guarded

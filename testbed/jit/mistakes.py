@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from numba import types
-from numba.core import ir
-from numba.core.compiler import CompilerBase, DefaultPassBuilder
-from numba.core.compiler_machinery import AnalysisPass, register_pass
-from numba.core.errors import TypingError
-from numba.core.typed_passes import NopythonTypeInference
 
 from ccalgos.interface import Feedback, Flow
 from ccalgos.registry import Controller
 from ccalgos.user_files import HOOKS
 from testbed.jit.compiler import numba_type
+from testbed.jit.numba_internals import (
+    Assign,
+    Return,
+    SetAttr,
+    SourceLocation,
+    Yield,
+    checking_compiler,
+)
 
 _POSITIVE = ("rate_gbps", "window_bytes")
 _SETTABLE = (*_POSITIVE, "timer_us")
@@ -33,32 +36,16 @@ _REASONS = (
 )
 
 
-@register_pass(mutates_CFG=False, analysis_only=True)
-class _Check(AnalysisPass):
+def _refusal(step: Any, type_of: Any, function_name: str) -> str | None:
     """Refuses what Numba would accept, but run otherwise than its author meant."""
-
-    _name = "check_controller"
-
-    def __init__(self) -> None:
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        is_hook = state.func_id.func_name in HOOKS
-        for block in state.func_ir.blocks.values():
-            for step in block.body:
-                if reason := _refusal(step, state.typemap, is_hook):
-                    raise TypingError(f"Refused: {reason}", step.loc)
-        return False
-
-
-def _refusal(step: Any, type_of: Any, is_hook: bool) -> str | None:
-    if isinstance(step, ir.SetAttr):
+    is_hook = function_name in HOOKS
+    if isinstance(step, SetAttr):
         return _bad_store(type_of[step.target.name], step.attr, type_of[step.value.name])
-    if isinstance(step, ir.Return) and is_hook and type_of[step.value.name] != types.none:
+    if isinstance(step, Return) and is_hook and type_of[step.value.name] != types.none:
         return "a hook returns nothing; set flow.rate_gbps or flow.window_bytes"
-    if isinstance(step, ir.Assign):
+    if isinstance(step, Assign):
         made = type_of[step.target.name]
-        if isinstance(step.value, ir.Yield):
+        if isinstance(step.value, Yield):
             return "hooks cannot yield; keep what must last in State"
         if isinstance(made, types.Module) and made.pymod.__name__.endswith("random"):
             return "`random` would make runs unrepeatable; keep a generator of your own in State"
@@ -78,12 +65,7 @@ def _bad_store(record: Any, name: str, value: Any) -> str | None:
     return None
 
 
-class CheckingCompiler(CompilerBase):
-    def define_pipelines(self) -> list[Any]:
-        passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
-        passes.add_pass_after(_Check, NopythonTypeInference)
-        passes.finalize()
-        return [passes]
+CheckingCompiler = checking_compiler(_refusal)
 
 
 def _refused_line(path: Path, report: str, error: Exception) -> int | None:
@@ -98,7 +80,7 @@ def _refused_line(path: Path, report: str, error: Exception) -> int | None:
         return int(found[1])
     # An error that is not Numba's own names no line, but the frames that it passed hold one.
     places = [frame.f_locals.get("loc") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    own = [at.line for at in places if isinstance(at, ir.Loc) and at.filename == str(path)]
+    own = [at.line for at in places if isinstance(at, SourceLocation) and at.filename == str(path)]
     return own[-1] if own else None
 
 

@@ -6,10 +6,11 @@ A code is `kind | subject | tag`. The tag is the packet, or a serial number that
 from testbed.jit.compiler import inlined
 from testbed.model.tables import World
 
-TAG_BITS = 25
+TAG_BITS = 24
 SUBJECT_BITS = 25
+KIND_BITS = 4
 KIND_SHIFT = TAG_BITS + SUBJECT_BITS
-CODE_BITS = KIND_SHIFT + 3
+CODE_BITS = KIND_SHIFT + KIND_BITS
 TAG_MASK = (1 << TAG_BITS) - 1
 SUBJECT_MASK = (1 << SUBJECT_BITS) - 1
 
@@ -23,11 +24,9 @@ TICK = 6
 CORRUPTED = 7  # delivered in place of ARRIVAL
 
 
+@inlined
 def event_code(kind: int, subject: int, tag: int) -> int:
     return kind << KIND_SHIFT | subject << TAG_BITS | tag
-
-
-_event_code = inlined(event_code)
 
 
 @inlined
@@ -39,7 +38,7 @@ def subject_of(code: int) -> int:
 def emit(w: World, time_ps: int, kind: int, subject: int, tag: int) -> None:
     event = w.outbox[w.run.outbox_count]
     event.time_ps = time_ps
-    event.code = _event_code(kind, subject, tag)
+    event.code = event_code(kind, subject, tag)
     w.run.outbox_count += 1
 
 

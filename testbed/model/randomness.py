@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.tables import Port
 
 
 @inlined
@@ -42,9 +41,3 @@ def poisson(key: int, mean: float) -> int:
         count += 1
         chance *= mean / count
     return count
-
-
-@inlined
-def port_uniform(port: Port) -> float:
-    port.random += 1
-    return uniform(0, port.random)

@@ -2,40 +2,26 @@
 
 from testbed.jit.compiler import compiled, inlined
 from testbed.model import events
-from testbed.model.executor import on_task_timer, run_poked_tasks
+from testbed.model.fabric.buffer import receive_pause_frame
+from testbed.model.fabric.link import port_uniform, wake_port
+from testbed.model.fabric.packets import drop
+from testbed.model.fabric.switch import forward, has_frames_to_send, send_next_frame
+from testbed.model.fabric.tables import DATA, PAUSE_FRAME
 from testbed.model.fluid.streams import on_tick
-from testbed.model.link import transmit, wake_port
-from testbed.model.loss import drop
-from testbed.model.nic import send_next_data
-from testbed.model.packets import free_packet, new_packet
-from testbed.model.randomness import port_uniform
-from testbed.model.receiver import receive_data, send_cnp
-from testbed.model.sender import on_retransmit_timer, receive_feedback
-from testbed.model.server_link import copy_next_slice
-from testbed.model.switch import forward, send_queued_data
-from testbed.model.tables import DATA, NEVER, NONE, PAUSE, RESUME, SERVER_LINK, World
-from testbed.model.transfers import pass_on
-
-
-@compiled
-def _receive_pause(w: World, port_id: int, packet_id: int) -> None:
-    port = w.ports[port_id]
-    port.paused = w.packets[packet_id].kind == PAUSE
-    free_packet(w, packet_id)
-    if port.paused:
-        port.pauses += 1
-        port.paused_since_ps = w.run.now_ps
-    else:
-        port.paused_ps += w.run.now_ps - port.paused_since_ps
-        wake_port(w, port_id, w.run.now_ps)
+from testbed.model.host.nic import send_next_data
+from testbed.model.host.receiver import on_receiver_timer, receive_data
+from testbed.model.host.sender import on_sender_timer, receive_feedback
+from testbed.model.jobs.executor import on_task_timer, run_poked_tasks
+from testbed.model.jobs.transfers import on_slice_copied, pass_on
+from testbed.model.tables import NEVER, NONE, World
 
 
 @inlined
 def _on_arrival(w: World, port_id: int, packet_id: int, corrupted: bool) -> None:
     packet = w.packets[packet_id]
     port = w.ports[port_id]
-    if packet.kind >= PAUSE:  # real pauses are repeated, so losing one changes nothing
-        _receive_pause(w, port_id ^ 1, packet_id)
+    if packet.kind == PAUSE_FRAME:  # real pauses are repeated, so losing one changes nothing
+        receive_pause_frame(w, port_id ^ 1, packet_id)
     elif corrupted or (port.loss_rate > 0 and port_uniform(port) < port.loss_rate):
         drop(w, packet_id)
     elif port.far_switch != NONE:
@@ -46,50 +32,32 @@ def _on_arrival(w: World, port_id: int, packet_id: int, corrupted: bool) -> None
             receive_data(w, packet_id)
         else:
             receive_feedback(w, packet_id)
-        if w.qps[qp_id].received_bytes >= w.qps[qp_id].next_milestone:
+        if w.qps[qp_id].receiver.received_bytes >= w.qps[qp_id].messages.next_milestone:
             pass_on(w, qp_id)
 
 
 @inlined
 def _on_port_wake(w: World, port_id: int) -> None:
-    """Pause frames go first, then control packets, then data."""
+    """A NIC makes data packets only when nothing is queued."""
     port = w.ports[port_id]
     now_ps = w.run.now_ps
     if port.wake_ps != now_ps:
         return
     port.wake_ps = NEVER
     if port.busy_until_ps <= now_ps:
-        if port.pause_sent != port.pause_wanted:
-            port.pause_sent = port.pause_wanted
-            kind = PAUSE if port.pause_sent else RESUME
-            transmit(w, port_id, new_packet(w, kind, NONE, w.run.pause_bytes))
-        elif port.control_head != NONE:
-            packet_id = port.control_head
-            port.control_head = w.packets[packet_id].next
-            transmit(w, port_id, packet_id)
-        elif port.data_head != NONE and not port.paused:
-            send_queued_data(w, port_id)
-    has_data = port.data_head != NONE and not port.paused
-    if has_data or port.control_head != NONE or port.pause_sent != port.pause_wanted:
+        send_next_frame(w, port_id)
+    if has_frames_to_send(port):
         wake_port(w, port_id, now_ps)
-    elif port.sender_tail != NONE and not port.paused:
+    else:
         send_next_data(w, port_id)
 
 
 @compiled
 def _on_qp_timer(w: World, qp_id: int) -> None:
-    qp = w.qps[qp_id]
-    if qp.cnp_due_ps == w.run.now_ps:
-        send_cnp(w, qp_id)
-    if qp.timer_ps != w.run.now_ps:
-        return
-    if qp.transport == SERVER_LINK:
-        qp.received_bytes = qp.flow.acked_bytes = qp.next_seq
-        pass_on(w, qp_id)
-        qp.timer_ps = NEVER
-        copy_next_slice(w, qp_id, False)
-    else:
-        on_retransmit_timer(w, qp_id)
+    on_receiver_timer(w, qp_id)
+    on_sender_timer(w, qp_id)
+    if w.qps[qp_id].server_link.due_ps == w.run.now_ps:
+        on_slice_copied(w, qp_id)
 
 
 def step(w: World, now_ps: int, code: int) -> int:

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from scipy.sparse import csgraph, csr_array
 
 from testbed.model.fluid.tables import WINDOW_TICKS
-from testbed.model.nic import bytes_in
-from testbed.model.tables import NONE, PACKETS, PS_PER_S, PS_PER_US
+from testbed.model.tables import NONE, PACKETS
 from testbed.plan.latency import per_second, waits_per_second
 from testbed.plan.streams import phase_gap_ticks, write_streams
 from testbed.plan.traffic import LEAST_SLACK
 from testbed.plan.world import Plan
+from testbed.units import PS_PER_S, PS_PER_US, bytes_in
 
 TIMING_SHARE = 0.005  # of an iteration, that rounding to ticks may move
 SMALL_TIMING_SHARE = 0.02  # small messages are not rounded, but fluid's queues are estimates
@@ -68,7 +68,7 @@ def fast_forward(
     tick_bytes = bytes_in(tick_ps, qps["flow"]["line_rate_gbps"])
     largest = np.zeros(len(qps), np.int64)
     np.maximum.at(largest, world["transfers"]["qp"], world["transfers"]["size_bytes"])
-    on_fabric = qps["transport"] == PACKETS
+    on_fabric = qps["carrier"] == PACKETS
     bulk = on_fabric & (largest > tick_bytes)
     if not bulk.any():
         return None
@@ -159,7 +159,10 @@ def _unsafe_ports(c: _Candidates, tapped_links: Collection[int]) -> dict[str, Ma
 def _unsafe_queue_pairs(c: _Candidates, group: NDArray[np.int32]) -> dict[str, Mask]:
     world = c.plan.world
     qps = world["qps"]
-    controls, slots_ps = world["controls"][qps["control"]], world["jobs"]["slot_ps"][qps["job"]]
+    controls, slots_ps = (
+        world["controllers"][qps["controller"]],
+        world["jobs"]["slot_ps"][qps["job"]],
+    )
     few = (np.bincount(group)[group] <= FEW_QUEUE_PAIRS) & _meets_rival(c)
     skips_few = c.plan.settings.network.skip_few_flows
     return {

@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from ccalgos.records import dtype_of
 from testbed.errors import ScenarioError
 from testbed.jit.bundles import Storage
-from testbed.model import tables
 from testbed.model.events import SUBJECT_MASK
-from testbed.model.tables import NEVER, NONE, REPEAT, TRANSFER
+from testbed.model.jobs.tables import REPEAT, TRANSFER, Task, Transfer
+from testbed.model.tables import NEVER, NONE
 
 Ids = NDArray[np.int64]
 MAX_TASKS = SUBJECT_MASK
 MAX_MESSAGE_BYTES = 1 << 50
-_TASK_ROW, _TRANSFER_ROW = dtype_of(tables.Task), dtype_of(tables.Transfer)
+_TASK_ROW, _TRANSFER_ROW = dtype_of(Task), dtype_of(Transfer)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Connection:
     src_node: int
     dst_node: int
     flow_key: int
-    server_hops: int = 0  # as in `collectives.Message`
+    server_hops: int = 0  # as in `collectives.messages.Message`
     sharers: int = 1
 
 

@@ -6,11 +6,12 @@ from functools import cache
 import numpy as np
 
 from testbed.errors import ScenarioError
-from testbed.model.tables import INSTANT, JOB_END, PS_PER_S, RELEASE
+from testbed.model.jobs.tables import INSTANT, JOB_END, RELEASE
 from testbed.plan.collectives import DIRECT, Message, collective_messages, direct_messages
 from testbed.plan.graph import Block, Ids, TaskGraph, task_rows
 from testbed.plan.programs import Call, Program
 from testbed.scenario.jobs import Workload
+from testbed.units import PS_PER_MS
 from topologies.fabric import Fabric
 
 LEAD_ITERATIONS = 64  # how far a rank that waits for nobody may run ahead of its job
@@ -74,7 +75,7 @@ class JobGraph:
         graph, job = self._graph, self._job
         positions = np.arange(self.cycle)
         passes = -(-job.iterations // self.cycle) if job.spec.leaves else ENDLESS
-        start_ps = round(job.start_ms * PS_PER_S / 1000)
+        start_ps = round(job.start_ms * PS_PER_MS)
         release = self._add(RELEASE, duration_ps=passes, due_ps=start_ps, started=1)
         beyond_last = (
             (passes - 1) * self.cycle + positions >= job.iterations if job.spec.leaves else 0

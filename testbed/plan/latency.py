@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.jit.longest_paths import longest_paths
-from testbed.model.tables import PS_PER_S, SERVER_LINK
+from testbed.model.tables import SERVER_LINK
 from testbed.plan.world import Plan
+from testbed.units import PS_PER_S
 
 
 def per_second(plan: Plan, amounts: NDArray[Any]) -> NDArray[np.float64]:
@@ -45,7 +46,7 @@ def _exposed_steps(plan: Plan, tick_bytes: NDArray[np.float64]) -> NDArray[np.fl
     lead_bytes = transfers["lead_bytes"].copy()
     fed = np.flatnonzero(transfers["feeders"])
     feeders = transfers[world["feeds"][transfers["first_feeder"][fed]]]
-    through_server = world["qps"]["transport"][feeders["qp"]] == SERVER_LINK
+    through_server = world["qps"]["carrier"][feeders["qp"]] == SERVER_LINK
     lead_bytes[fed] += feeders["lead_bytes"] * through_server
     is_tight = lead_bytes - transfers["slice_bytes"] < 2 * tick_bytes[transfers["qp"]]
     ring_steps = transfers["size_bytes"] / np.maximum(1, lead_bytes)

@@ -7,9 +7,10 @@ import numpy as np
 from testbed.errors import ScenarioError
 from testbed.fabric_facts import facts_of
 from testbed.jit.bundles import Storage
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS, bytes_in
-from testbed.model.tables import NEVER, NONE, PS_PER_US
+from testbed.model.fabric.tables import FIRST_DATA_CLASS
+from testbed.model.tables import NEVER, NONE
 from testbed.scenario.schema import Network
+from testbed.units import BYTES_PER_MIB, PS_PER_BYTE_AT_1_GBPS, PS_PER_US, bytes_in
 from topologies.fabric import Fabric
 
 RESERVE_BYTES = 4096
@@ -29,6 +30,17 @@ def set_rate(world: Storage, ports: Any, rate_gbps: Any) -> None:
     world["pools"]["capacity"][ports] = bytes_in(world["fluid"]["tick_ps"], rate_gbps)
 
 
+def _write_classes(world: Storage) -> int:
+    """The tables by port and class, for the data classes in use. Returns their number."""
+    classes = 1 + int(world["qps"]["traffic_class"].max(initial=FIRST_DATA_CLASS))
+    world["run"]["traffic_classes"] = classes
+    rows = classes * len(world["ports"])
+    world.allocate("queues", rows)["head"] = NONE
+    world.allocate("ring_tails", rows)[:] = NONE
+    world.allocate("buffer_uses", rows)
+    return classes - FIRST_DATA_CLASS
+
+
 def write_ports(world: Storage, fabric: Fabric, network: Network, seed: int) -> None:
     facts = facts_of(fabric)
     rates_gbps, nic_gbps = facts.rates_gbps, facts.slowest_nic_gbps
@@ -38,8 +50,8 @@ def write_ports(world: Storage, fabric: Fabric, network: Network, seed: int) -> 
     ports["delay_ps"] = np.round(facts.delays_us * PS_PER_US)
     ports["loss_rate"] = facts.loss_rates
     ports["wake_ps"] = NEVER
-    for name in ("data_head", "control_head", "last_job", "sender_tail"):
-        ports[name] = NONE
+    ports["last_job"] = NONE
+    data_classes = _write_classes(world)
     ports["random"] = np.random.default_rng([seed, 0, 0]).integers(1 << 62, size=len(ports))
     ports["ecn_scale"] = nic_gbps / rates_gbps
     doublings = np.ceil(np.log2(np.maximum(1, rates_gbps / nic_gbps)))
@@ -54,9 +66,9 @@ def write_ports(world: Storage, fabric: Fabric, network: Network, seed: int) -> 
     ports["headroom_bytes"] = headroom_bytes + HEADROOM_PACKETS * packet_bytes * network.pfc
 
     buffer_mib = network.buffer_mib or BUFFER_MIB_PER_100G * nic_gbps / 100
-    set_aside = (headroom_bytes + RESERVE_BYTES)[into_switch]
+    set_aside = data_classes * (headroom_bytes + RESERVE_BYTES)[into_switch]
     set_aside = np.bincount(far_nodes[into_switch], set_aside, fabric.node_count)
-    shared_bytes = round(buffer_mib * 2**20) - set_aside
+    shared_bytes = round(buffer_mib * BYTES_PER_MIB) - set_aside
     # With less than this, no packet could be queued even at an otherwise empty switch.
     least_bytes = packet_bytes << THRESHOLD_SHIFT
     if network.buffer_mib is None:  # the default must also serve slow NICs and long links
@@ -65,6 +77,6 @@ def write_ports(world: Storage, fabric: Fabric, network: Network, seed: int) -> 
         raise ScenarioError(
             f"a {buffer_mib:g} MiB buffer is too small for the ports and PFC headroom of "
             f"{fabric.names[shared_bytes.argmin()]}; set network.buffer_mib to at least "
-            f"{np.ceil((set_aside.max() + least_bytes) / 2**20 * 100) / 100:g}"
+            f"{np.ceil((set_aside.max() + least_bytes) / BYTES_PER_MIB * 100) / 100:g}"
         )
     world.allocate("switches", fabric.node_count)["shared_free_bytes"] = shared_bytes

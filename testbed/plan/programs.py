@@ -9,12 +9,13 @@ import numpy as np
 from scipy.sparse import csgraph, csr_array
 
 from testbed.errors import ScenarioError
-from testbed.model.tables import COMPUTE, INSTANT, NEVER, RANK_START, REPEAT, WAIT
+from testbed.model.jobs.tables import COMPUTE, INSTANT, RANK_START, REPEAT, WAIT
+from testbed.model.tables import NEVER
 from testbed.plan.graph import task_rows
+from testbed.units import NS_PER_S, PS_PER_NS, S_PER_DAY
 from traces.graph import COLLECTIVES, POINT_TO_POINT, Node
 
-PS_PER_NS = 1000
-LONGEST_SPAN_NS = 86_400 * 10**9
+LONGEST_SPAN_NS = S_PER_DAY * NS_PER_S
 UNLIMITED_PASSES = (1 << 31) - 1
 
 

@@ -11,25 +11,25 @@ from ccalgos.interface import BYTES_PER_US_PER_GBPS, MAX_HOPS
 from ccalgos.records import dtype_of
 from testbed.errors import ScenarioError
 from testbed.fabric_facts import facts_of
-from testbed.jit.bundles import Storage
+from testbed.jit.bundles import Storage, row_addresses
 from testbed.jit.controllers import hook_address
-from testbed.model.nic import PSN_MASK
-from testbed.model.tables import NEVER, NONE, PS_PER_US, SERVER_LINK, Control
+from testbed.model.fabric.tables import FIRST_DATA_CLASS
+from testbed.model.host.tables import ControllerSetup
+from testbed.model.tables import NEVER, NONE, SERVER_LINK
+from testbed.model.transport.tables import PSN_MASK
 from testbed.plan.routes import Routes
 from testbed.plan.traffic import Tenant, Traffic
 from testbed.scenario.arms import parameter_overrides
 from testbed.scenario.schema import Settings
+from testbed.units import BYTES_PER_KB, PS_PER_US
 from topologies.fabric import Fabric
-
-_EMPTY_LISTS = ("next_sender", "posting", "oldest", "early_head", "nacked_seq")
-_UNSET_TIMES = ("next_milestone", "timer_ps", "cnp_due_ps")
 
 
 @dataclass
 class ControllerMemory:
     """What the model reaches by address, and so must be kept alive."""
 
-    params: list[NDArray[Any]] = field(default_factory=list)  # by control
+    params: list[NDArray[Any]] = field(default_factory=list)  # by controller setup
     states: list[NDArray[Any]] = field(default_factory=list)  # by job
     state_row: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # by qp
 
@@ -39,32 +39,32 @@ def _record(values: BaseModel) -> NDArray[Any]:
     return np.array([tuple(getattr(values, name) for name in layout.names or ())], layout)
 
 
-def _control(
+def _controller_setup(
     tenant: Tenant, line_gbps: float, nic_gbps: float, settings: Settings, memory: ControllerMemory
 ) -> Any:
     controller, network = tenant.controller, settings.network
     signals = controller.signals
     overrides = parameter_overrides(settings, controller)
     memory.params.append(_record(controller.params(line_gbps, overrides)))
-    control = np.zeros(1, dtype_of(Control))[0]
+    setup = np.zeros(1, dtype_of(ControllerSetup))[0]
     for name in ("start", "on_feedback", "on_timer"):
-        control[name] = hook_address(controller, name)
-    control["params"] = memory.params[-1].ctypes.data
+        setup[name] = hook_address(controller, name)
+    setup["params"] = memory.params[-1].ctypes.data
     extra_bytes = signals.telemetry * network.telemetry_bytes
     extra_bytes += signals.timestamps * network.timestamp_bytes
-    control["header_bytes"] = network.header_bytes + extra_bytes
-    control["ack_bytes"] = max(1, network.shortest_ack_bytes, network.ack_bytes + extra_bytes)
-    control["cnp"], control["telemetry"] = signals.cnp, signals.telemetry
-    control["ecn"] = signals.cnp or signals.ecn_echo
+    setup["header_bytes"] = network.header_bytes + extra_bytes
+    setup["ack_bytes"] = max(1, network.shortest_ack_bytes, network.ack_bytes + extra_bytes)
+    setup["cnp"], setup["telemetry"] = signals.cnp, signals.telemetry
+    setup["ecn"] = signals.cnp or signals.ecn_echo
     # Ports scale the thresholds from the slowest NIC's rate, whichever NIC sent the packet.
     marking = dict(controller.params(nic_gbps, overrides))
-    control["kmin_bytes"] = marking.get("ecn_kmin_kb", np.inf) * 1000
-    control["kmax_bytes"] = marking.get("ecn_kmax_kb", np.inf) * 1000
-    control["pmax"] = marking.get("ecn_pmax", 0)
-    control["cnp_interval_ps"] = min(NEVER / 2, marking.get("cnp_interval_us", 0) * PS_PER_US)
+    setup["marking"]["kmin_bytes"] = marking.get("ecn_kmin_kb", np.inf) * BYTES_PER_KB
+    setup["marking"]["kmax_bytes"] = marking.get("ecn_kmax_kb", np.inf) * BYTES_PER_KB
+    setup["marking"]["pmax"] = marking.get("ecn_pmax", 0)
+    setup["cnp_interval_ps"] = min(NEVER / 2, marking.get("cnp_interval_us", 0) * PS_PER_US)
     if tenant.mlcc:
-        control["uses_mlcc"], control["mlcc"] = True, _record(tenant.mlcc)[0]
-    return control
+        setup["uses_mlcc"], setup["mlcc"] = True, _record(tenant.mlcc)[0]
+    return setup
 
 
 def write_queue_pairs(
@@ -72,35 +72,42 @@ def write_queue_pairs(
 ) -> ControllerMemory:
     connections = traffic.graph.connections
     qps = world.allocate("qps", len(connections))
-    for name in _EMPTY_LISTS:
-        qps[name] = NONE
-    for name in _UNSET_TIMES:
-        qps[name] = NEVER
-    qps["acked_psn"] = qps["received_psn"] = PSN_MASK
-    qps["last_sent_ps"] = -NEVER
+    _write_idle(qps)
+    qps["traffic_class"] = FIRST_DATA_CLASS
     qps["job"] = [connection.job for connection in connections]
-    qps["transport"][[bool(c.server_hops) for c in connections]] = SERVER_LINK
+    qps["carrier"][[bool(c.server_hops) for c in connections]] = SERVER_LINK
     _write_flows(qps["flow"], fabric, traffic, routes, settings)
     gains = np.array([tenant.fixed_gain for tenant in traffic.tenants])
     qps["flow"]["increase_gain"] = gains[qps["job"]]
 
     memory = ControllerMemory(state_row=np.zeros(len(qps), np.int64))
-    controls: list[Any] = []
+    setups: list[Any] = []
     nic_gbps = facts_of(fabric).slowest_nic_gbps
     for job, tenant in enumerate(traffic.tenants):
-        own = np.flatnonzero((qps["job"] == job) & (qps["transport"] != SERVER_LINK))
+        own = np.flatnonzero((qps["job"] == job) & (qps["carrier"] != SERVER_LINK))
         states = np.zeros(len(own), dtype_of(tenant.controller.state_class))
         memory.states.append(states)
         memory.state_row[own] = np.arange(len(own))
-        qps["state"][own] = states.ctypes.data + states.itemsize * np.arange(len(own))
+        qps["controller_state"][own] = row_addresses(states)
         rates_gbps, which = np.unique(qps["flow"]["line_rate_gbps"][own], return_inverse=True)
-        qps["control"][own] = len(controls) + which
-        controls += [_control(tenant, rate, nic_gbps, settings, memory) for rate in rates_gbps]
+        qps["controller"][own] = len(setups) + which
+        setups += [
+            _controller_setup(tenant, rate, nic_gbps, settings, memory) for rate in rates_gbps
+        ]
         if tenant.controller.signals.telemetry:
             _check_telemetry(tenant, routes, settings)
-    world["controls"] = np.array(controls, dtype_of(Control))
+    world["controllers"] = np.array(setups, dtype_of(ControllerSetup))
     _write_phases(world, traffic)
     return memory
+
+
+def _write_idle(qps: NDArray[Any]) -> None:
+    messages, pacers = qps["messages"], qps["pacer"]
+    messages["posting"] = messages["oldest"] = pacers["next_in_ring"] = NONE
+    messages["next_milestone"] = qps["sender"]["timer_ps"] = NEVER
+    qps["cnp"]["due_ps"] = qps["server_link"]["due_ps"] = NEVER
+    pacers["last_sent_ps"] = -NEVER
+    qps["receiver"]["received_psn"] = PSN_MASK
 
 
 def _check_telemetry(tenant: Tenant, routes: Routes, settings: Settings) -> None:
@@ -146,7 +153,7 @@ def _write_phases(world: Storage, traffic: Traffic) -> None:
     distinct, qps["phases"] = np.unique(owners, return_inverse=True)
     phases = world.allocate("phases", len(distinct))
     phases["iteration"] = NONE
-    sent = transfers[qps["transport"][transfers["qp"]] != SERVER_LINK]
+    sent = transfers[qps["carrier"][transfers["qp"]] != SERVER_LINK]
     owner = qps["phases"][sent["qp"]].astype(np.int64)
     keys, which = np.unique(
         owner << 32 | world["tasks"]["position"][sent["task"]], return_inverse=True

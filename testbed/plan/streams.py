@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.model.fluid.tables import COHORTS
-from testbed.model.nic import bytes_in
-from testbed.model.tables import FLUID, NONE, PS_PER_US
+from testbed.model.tables import FLUID, NONE
 from testbed.plan.ports import set_rate
 from testbed.plan.world import Plan
+from testbed.units import PS_PER_US, bytes_in
 
 QUIET_TICKS = 16  # a steady stream that meets no queue reports this seldom
 
@@ -35,12 +35,12 @@ def write_streams(
         order.add(later, earlier)
     world["port_order"] = np.array(list(order.static_order())[1:])
     world["fluid"]["tick_ps"], world["fluid"]["ticks_per_ps"] = tick_ps, 1 / tick_ps
-    qps["transport"][chosen], qps["stream"][chosen] = FLUID, np.arange(len(chosen))
+    qps["carrier"][chosen], qps["stream"][chosen] = FLUID, np.arange(len(chosen))
 
     own, lengths = qps[chosen], np.array(list(map(len, paths)))
-    controls = world["controls"][own["control"]]
+    controls = world["controllers"][own["controller"]]
     streams = world.allocate("streams", len(chosen))
-    streams["qp"], streams["control"] = chosen, own["control"]
+    streams["qp"], streams["control"] = chosen, own["controller"]
     streams["legs"], streams["first_leg"] = lengths, lengths.cumsum() - lengths
     streams["telemetry"] = controls["telemetry"]
     streams["wire_factor"] = 1 + controls["header_bytes"] / plan.settings.network.payload_bytes

@@ -8,19 +8,19 @@ import numpy as np
 
 from ccalgos.mlcc import MlccParams
 from ccalgos.registry import Controller
-from testbed.model.tables import JOB_END, NONE, PS_PER_S, RELEASE
+from testbed.model.jobs.tables import JOB_END, RELEASE
+from testbed.model.tables import NONE
 from testbed.plan.graph import TaskGraph, task_rows
 from testbed.plan.job_graph import JobGraph
-from testbed.plan.programs import PS_PER_NS
 from testbed.scenario.arms import Arm
 from testbed.scenario.jobs import Workload
 from testbed.scenario.schema import Settings, Straggler
+from testbed.units import NS_PER_S, NS_PER_US, PS_PER_MS, PS_PER_NS, PS_PER_S
 from topologies.fabric import Fabric
 from topologies.flow_files import FlowRow
 from traces.graph import COLLECTIVES, POINT_TO_POINT, Trace
 from traces.summary import critical_path_ns
 
-PS_PER_MS = PS_PER_S // 1000
 PHASE_GAP_SHARE = 0.75  # of the compute that opens an iteration
 SHORTEST_PHASE_GAP_US = 1.0
 SLOT_TOLERANCE = 0.05  # CASSINI realigns a worker that drifts by this share of an iteration
@@ -46,7 +46,7 @@ class Tenant:
     number: int
     controller: Controller
     mlcc: MlccParams | None
-    row: Mapping[str, float]  # fields of `tables.Job`
+    row: Mapping[str, float]  # fields of `JobState`
     fixed_gain: float = 1.0
     stragglers: tuple[Straggler, ...] = ()
     start_ps: int = 0
@@ -100,7 +100,7 @@ def job_traffic(
             gain,
             job.spec.stragglers,
             start_ps=round(job.start_ms * PS_PER_MS),
-            compute_s=float(np.mean(compute_ns)) / 1e9,
+            compute_s=float(np.mean(compute_ns)) / NS_PER_S,
         )
         traffic.tenants.append(tenant)
     return traffic
@@ -120,7 +120,7 @@ def phase_gap_us(trace: Trace) -> float:
             communicated = False
     steady = slice(trace.startup_iterations, -1)
     quiet_ns = max(np.median(opening_ns[steady]), np.median(totals_ns[steady]) / 3)
-    gap_us, longest_us = PHASE_GAP_SHARE * float(quiet_ns) / 1000, MlccParams().phase_gap_us
+    gap_us, longest_us = PHASE_GAP_SHARE * float(quiet_ns) / NS_PER_US, MlccParams().phase_gap_us
     # A job that never pauses has no phases, and a tiny gap would find them between its ACKs.
     return gap_us if SHORTEST_PHASE_GAP_US <= gap_us < longest_us else longest_us
 

@@ -11,22 +11,18 @@ from numpy.typing import NDArray
 
 from testbed.fabric_facts import facts_of
 from testbed.jit.bundles import Storage
+from testbed.jit.compiler import in_python
 from testbed.model import events
-from testbed.model.tables import (
-    ADAPTIVE,
-    ECMP,
-    NONE,
-    PS_PER_US,
-    RELEASE,
-    SERVER_LINK,
-    SPRAY,
-    World,
-)
+from testbed.model.fabric.tables import ADAPTIVE, ECMP, SPRAY
+from testbed.model.jobs.tables import RELEASE
+from testbed.model.tables import NONE, SERVER_LINK, World
 from testbed.plan.ports import RESERVE_BYTES, RESUME_OFFSET_BYTES, write_ports
 from testbed.plan.queue_pairs import ControllerMemory, write_queue_pairs
 from testbed.plan.routes import Routes
-from testbed.plan.traffic import PS_PER_MS, Traffic, straggler_row
+from testbed.plan.traffic import Traffic, straggler_row
+from testbed.plan.transports import write_transports
 from testbed.scenario.schema import Settings
+from testbed.units import PS_PER_MS, PS_PER_US, seconds_to_send
 from topologies.fabric import Fabric
 
 LOG_ROWS = 4096  # gathered before Python reads them
@@ -41,12 +37,13 @@ class Plan:
     traffic: Traffic
     routes: Routes
     memory: ControllerMemory
+    transport_states: NDArray[Any]  # the model reaches them by address
 
     def post(self, time_ps: int, kind: int, subject: int = 0) -> None:
         """Add an event from Python; the loop takes it when it next runs."""
         run = self.world["run"]
         run["serial"] += 1
-        code = events.event_code(kind, subject, int(run["serial"]) & events.TAG_MASK)
+        code = in_python(events.event_code)(kind, subject, int(run["serial"]) & events.TAG_MASK)
         posted = int(run["outbox_count"])
         self.world.reserve("outbox", posted + 1, posted)
         self.world["outbox"][posted] = time_ps, code
@@ -77,9 +74,11 @@ class Plan:
     def sending_s(self) -> NDArray[np.float64]:
         """Per job, how long its busiest NIC sends in an iteration at line rate."""
         qps, seconds = self.world["qps"], np.zeros(len(self.traffic.tenants))
-        qps = qps[qps["transport"] != SERVER_LINK]
-        sent_bits = 8 * self.world["phases"]["iteration_bytes"][qps["phases"]]
-        np.maximum.at(seconds, qps["job"], sent_bits / (1e9 * qps["flow"]["line_rate_gbps"]))
+        qps = qps[qps["carrier"] != SERVER_LINK]
+        sent_bytes = self.world["phases"]["iteration_bytes"][qps["phases"]]
+        np.maximum.at(
+            seconds, qps["job"], seconds_to_send(sent_bytes, qps["flow"]["line_rate_gbps"])
+        )
         return seconds
 
     def iteration_s(self) -> NDArray[np.float64]:
@@ -92,6 +91,7 @@ def build_plan(fabric: Fabric, settings: Settings, traffic: Traffic, seed: int) 
     routes = Routes(fabric, traffic, settings, seed)
     traffic.graph.write(world)
     memory = write_queue_pairs(world, fabric, traffic, routes, settings)
+    transport_states = write_transports(world, settings.network)
     routes.write(world)
     _write_run(world, fabric, settings, routes)
     write_ports(world, fabric, settings.network, seed)
@@ -99,28 +99,28 @@ def build_plan(fabric: Fabric, settings: Settings, traffic: Traffic, seed: int) 
 
     tasks, transfers, qps = world["tasks"], world["transfers"], world["qps"]
     if settings.record.messages:
-        tasks["logged"][transfers["task"][qps["transport"][transfers["qp"]] != SERVER_LINK]] = True
+        tasks["logged"][transfers["task"][qps["carrier"][transfers["qp"]] != SERVER_LINK]] = True
     # One event can start or finish any number of tasks, but each only a few times.
     world.allocate("log", LOG_ROWS + 4 * int(tasks["logged"].sum() + tasks["watched"].sum()))
     world.allocate("outbox", 16 + 2 * len(tasks) + 4 * len(qps) + 2 * len(world["ports"]))
-    plan = Plan(world, fabric, settings, traffic, routes, memory)
+    plan = Plan(world, fabric, settings, traffic, routes, memory, transport_states)
     for task in np.flatnonzero(tasks["kind"] == RELEASE).tolist():
         plan.post(tasks["due_ps"][task], events.TASK_TIMER, task)
     return plan
 
 
 def _write_run(world: Storage, fabric: Fabric, settings: Settings, routes: Routes) -> None:
-    run, network, controls = world["run"], settings.network, world["controls"]
+    run, network, setups = world["run"], settings.network, world["controllers"]
     for name in ("clock_ps", "payload_bytes", "cnp_bytes", "pause_bytes", "pfc", "ack_priority"):
         run[name] = getattr(network, name)
     run["free_packet"] = run["poked_task"] = NONE
     run["log_limit"] = LOG_ROWS
     run["routing"] = {"ecmp": ECMP, "spray": SPRAY, "adaptive": ADAPTIVE}[network.routing]
     run["reserve_bytes"], run["resume_offset_bytes"] = RESERVE_BYTES, RESUME_OFFSET_BYTES
-    run["lowest_kmin_bytes"] = controls["kmin_bytes"].min(initial=np.inf)
+    run["lowest_kmin_bytes"] = setups["marking"]["kmin_bytes"].min(initial=np.inf)
     run["retransmit_ps"] = network.retransmit_us * PS_PER_US
     run["nack_interval_ps"] = network.nack_interval_us * PS_PER_US
-    run["telemetry_stride"] = routes.longest_switches * controls["telemetry"].any()
+    run["telemetry_stride"] = routes.longest_switches * setups["telemetry"].any()
     multiple = max(1, facts_of(fabric).slowest_nic_gbps // 25) * network.quantise_telemetry
     run["int_sent_unit_bytes"] = max(1, INT_SENT_UNIT_BYTES * multiple)
     run["int_queue_unit_bytes"] = max(1, INT_QUEUE_UNIT_BYTES * multiple)

@@ -11,8 +11,9 @@ import numpy as np
 from ccalgos.registry import Controller, load_controller
 from testbed.errors import ScenarioError
 from testbed.scenario.overrides import default_job_name
-from testbed.scenario.schema import DAY_MS, Job, Scenario
+from testbed.scenario.schema import Job, Scenario
 from testbed.scenario.synthetic import background_trace, periodic_trace
+from testbed.units import MS_PER_DAY, NS_PER_MS
 from topologies.fabric import Fabric
 from topologies.placement import PlacementRequest, place_jobs
 from traces.bundled import trace_path
@@ -65,8 +66,10 @@ def load_jobs(
 
 
 def _check_job(name: str, spec: Job, trace: Trace) -> None:
-    longest_ms = max(node.duration_ns for nodes in trace.ranks.values() for node in nodes) / 1e6
-    if longest_ms * math.prod(straggler.slowdown for straggler in spec.stragglers) > DAY_MS:
+    longest_ms = (
+        max(node.duration_ns for nodes in trace.ranks.values() for node in nodes) / NS_PER_MS
+    )
+    if longest_ms * math.prod(straggler.slowdown for straggler in spec.stragglers) > MS_PER_DAY:
         raise ScenarioError(
             f"job {name}: a compute span lasts more than a day; lower `compute_scale` or `slowdown`"
         )
@@ -110,7 +113,7 @@ def place(scenario: Scenario, fabric: Fabric, jobs: list[Workload], seed: int) -
         is_later_copy = bool(placed) and placed[-1].spec is job.spec
         gap_ms = random.exponential(job.spec.arrival_gap_ms)
         arrival_ms = arrival_ms + gap_ms if is_later_copy else job.spec.start_ms
-        if arrival_ms > DAY_MS:
+        if arrival_ms > MS_PER_DAY:
             raise ScenarioError(f"job {job.name} arrives after a day; lower `arrival_gap_ms`")
         start_ms = arrival_ms + random.uniform(0, job.spec.start_jitter_ms)
         placed.append(replace(job, gpus=gpus, start_ms=start_ms))

@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from testbed.units import MS_PER_DAY
 from topologies.builders import FatTree, Rate, Topology
 from topologies.fabric import MAX_GPUS
 from traces.graph import Collective
 
 MAX_ITERATIONS = 1_000_000
-DAY_MS = 86_400_000
 
-Milliseconds = Annotated[float, Field(ge=0, le=DAY_MS)]
+Milliseconds = Annotated[float, Field(ge=0, le=MS_PER_DAY)]
 Scale = Annotated[float, Field(gt=0, le=1e9)]
 Bytes = Annotated[int, Field(ge=0, le=1024)]
 Iterations = Annotated[int, Field(ge=1, le=MAX_ITERATIONS)]

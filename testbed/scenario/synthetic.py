@@ -5,6 +5,7 @@ import numpy as np
 from testbed.errors import ScenarioError
 from testbed.fabric_facts import facts_of
 from testbed.scenario.schema import Background, Periodic
+from testbed.units import BYTES_PER_MB, NS_PER_MS
 from topologies.fabric import Fabric
 from topologies.flow_files import read_size_cdf
 from traces.graph import Node, Trace, world_group
@@ -15,8 +16,12 @@ LEAST_FLOWS_PER_GPU = 16
 
 def periodic_trace(periodic: Periodic, ranks: int) -> Trace:
     nodes = (
-        Node("compute", duration_ns=round(periodic.compute_ms * 1e6)),
-        Node(periodic.collective, after=(0,), size_bytes=max(1, round(periodic.size_mb * 1e6))),
+        Node("compute", duration_ns=round(periodic.compute_ms * NS_PER_MS)),
+        Node(
+            periodic.collective,
+            after=(0,),
+            size_bytes=max(1, round(periodic.size_mb * BYTES_PER_MB)),
+        ),
         Node("iteration_end", after=(1,)),
     )
     source = (

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ccalgos.mlcc import annealing_probability
-from testbed.model.tables import PS_PER_S, PS_PER_US
 from testbed.simulation.driver import Driver
+from testbed.units import PS_PER_S, PS_PER_US
 
 
 def anneal(driver: Driver, isolated_s: Mapping[str, float], seed: int) -> None:

@@ -7,10 +7,13 @@ import numpy as np
 from ccalgos.parameters import ControllerError
 from testbed.errors import SimulationError
 from testbed.jit.mistakes import explain_failure
-from testbed.model.sender import MAX_RETRIES
-from testbed.model.tables import NEVER, NONE, PS_PER_S, RANK_START, Fault
+from testbed.model.fabric.tables import FIRST_DATA_CLASS
+from testbed.model.jobs.tables import RANK_START
+from testbed.model.tables import NEVER, NONE, Fault
+from testbed.model.transport.go_back_n import MAX_RETRIES
 from testbed.plan.programs import UNLIMITED_PASSES
 from testbed.plan.world import Plan
+from testbed.units import PS_PER_S
 
 SUSPECT_PAUSE_PS = 10**9  # shorter pauses are not worth a search for a deadlock
 LATEST_PS = NEVER // 2
@@ -30,9 +33,9 @@ def raise_fault(plan: Plan) -> None:
     fault, qp_id = Fault(run["fault"]), int(run["fault_subject"])
     qp = plan.world["qps"][qp_id]
     controller = plan.traffic.tenants[qp["job"]].controller
-    if fault == Fault.RETRIES_EXHAUSTED:
+    if fault in (Fault.UNREACHABLE, Fault.STARVED):
         job, _, src, dst = (column[0] for column in plan.qp_labels([qp_id]).values())
-        if qp["crowded_out"]:
+        if fault == Fault.STARVED:
             raise SimulationError(
                 f"{src} to {dst} ({job}) is starved {_when(plan)}: full buffers drop all that it "
                 "resends; use network.pfc=true, a larger network.buffer_mib or another controller"
@@ -48,7 +51,7 @@ def raise_fault(plan: Plan) -> None:
             "both must stay above 0"
         )
     state = plan.memory.states[qp["job"]][plan.memory.state_row[qp_id]]
-    records = qp["flow"], state, plan.memory.params[qp["control"]][0], plan.world["feedback"]
+    records = qp["flow"], state, plan.memory.params[qp["controller"]][0], plan.world["feedback"]
     raise ControllerError(explain_failure(controller, _HOOK_OF[fault], *records))
 
 
@@ -60,7 +63,7 @@ def check_progress(plan: Plan, unfinished: Any) -> None:
         raise SimulationError(_blocked_ranks(plan, int(job)))
     ports, now_ps = plan.world["ports"], plan.world["run"]["now_ps"]
     suspects = np.flatnonzero(
-        ports["paused"] & (ports["paused_since_ps"] < now_ps - SUSPECT_PAUSE_PS)
+        (ports["paused"] != 0) & (ports["paused_since_ps"] < now_ps - SUSPECT_PAUSE_PS)
     )
     if len(suspects) and (cycle := _pause_cycle(plan, suspects.tolist())):
         raise SimulationError(
@@ -101,13 +104,14 @@ def _blocked_ranks(plan: Plan, job: int) -> str:
 def _pause_cycle(plan: Plan, suspects: list[int]) -> list[int]:
     """A pause ends only when a packet that came by that port leaves the switch."""
     ports, packets = plan.world["ports"], plan.world["packets"]
+    heads = plan.world["queues"]["head"].reshape(len(ports), -1)
     paused = {port for port in suspects if ports["pause_wanted"][port ^ 1]}
     exits: dict[int, set[int]] = {port: set() for port in paused}
     switches = set(plan.fabric.port_peer_node[list(paused)].tolist())
     if not switches & set(plan.fabric.port_node[list(paused)].tolist()):
         return []
     for port in (port for switch in switches for port in plan.fabric.ports_of[switch]):
-        packet = ports["data_head"][port]
+        packet = heads[port, FIRST_DATA_CLASS]
         while packet != NONE:
             exits.get(packets["ingress"][packet], set()).add(port)
             packet = packets["next"][packet]

@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 from testbed.errors import SimulationError
 from testbed.jit.bundles import Storage
 from testbed.model import events
-from testbed.model.tables import JOB_END, NONE, PS_PER_US, TRANSFER
+from testbed.model.jobs.tables import JOB_END, TRANSFER
+from testbed.model.tables import NONE
 from testbed.plan.ports import set_rate
-from testbed.plan.traffic import PS_PER_MS
 from testbed.plan.world import Plan
 from testbed.scenario.schema import LinkEvent
 from testbed.simulation.diagnosis import check_progress, raise_fault
+from testbed.units import PS_PER_MS, PS_PER_US
 
 EVENTS_PER_STRETCH = 1 << 18  # some 10 ms, so that Ctrl-C is answered at once
 FIRST_PACKETS = 1 << 16
-MAX_PACKETS = events.TAG_MASK // 2
+MAX_PACKETS = 16_000_000  # with a spare row for each port, they must fit in an event's tag
 
 
 class Loop(Protocol):

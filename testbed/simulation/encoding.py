@@ -8,8 +8,9 @@ from typing import Any
 from scapy.contrib.roce import cnp
 
 from testbed.model import events
-from testbed.model.nic import PSN_MASK
-from testbed.model.tables import ACK, CNP, DATA, NACK, NONE, PAUSE
+from testbed.model.fabric.tables import ACK, CNP, DATA, NACK, PAUSE_FRAME
+from testbed.model.tables import NONE
+from testbed.model.transport.tables import PSN_MASK
 from testbed.plan.world import Plan
 from testbed.simulation import frames
 
@@ -30,9 +31,10 @@ class Encoder:
         """The port that a packet is leaving by, and its frame."""
         packet = self._world["packets"][packet_id]
         kind = int(packet["kind"])
-        if kind >= PAUSE:
+        if kind == PAUSE_FRAME:
             port = self._port_in_outbox(packet_id)
-            return port, self._pause_frame(int(self._plan.fabric.port_node[port]), kind == PAUSE)
+            node, pauses = int(self._plan.fabric.port_node[port]), bool(packet["seq"])
+            return port, self._pause_frame(node, pauses)
         port = int(self._world["hops"]["port"][packet["hop"]])
         qp, seq, psn = int(packet["qp"]), int(packet["seq"]), int(packet["psn"])
         if kind == CNP:
@@ -57,7 +59,7 @@ class Encoder:
         """A message ends with a transfer, or with a short packet, which only a last one may be."""
         ends, end = self._message_ends[qp], seq + size_bytes
         first, last = _holds(ends, seq), size_bytes < self._payload_bytes
-        transfer_id = self._world["qps"]["oldest"][qp]
+        transfer_id = self._world["qps"]["messages"]["oldest"][qp]
         while transfer_id != NONE:
             transfer = self._world["transfers"][transfer_id]
             base = int(transfer["base"])
@@ -90,7 +92,7 @@ class Encoder:
                 frames.DATA_DSCP,
                 frames.send(number, opcode, size_bytes),
             )
-            if self._world["controls"]["ecn"][self._world["qps"]["control"][qp]]:
+            if self._world["controllers"]["ecn"][self._world["qps"]["controller"][qp]]:
                 ecn = frames.CONGESTED if marked else frames.ECT
         elif kind == CNP:
             ecn, transport = frames.ECT, cnp(number)

@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from testbed.model.nic import bytes_in
-from testbed.model.tables import JOB_END, NONE, PS_PER_S, REPEAT, SERVER_LINK, TRANSFER, WAIT
-from testbed.plan.programs import PS_PER_NS
+from testbed.model.jobs.tables import JOB_END, REPEAT, TRANSFER, WAIT
+from testbed.model.tables import NONE, SERVER_LINK
 from testbed.plan.world import Plan
 from testbed.simulation.contention import Contention
 from testbed.simulation.meters import port_bytes
+from testbed.units import PS_PER_NS, PS_PER_S, bytes_in
 
 
 def _rows_of(plan: Plan, log: NDArray[Any], *kinds: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -57,7 +57,7 @@ def counter_table(plan: Plan) -> pd.DataFrame:
         "retransmitted_bytes": "retransmitted_bytes",
     }
     totals = {
-        column: np.bincount(qps["job"], qps[field], len(tenants)).astype(np.int64)
+        column: np.bincount(qps["job"], qps["counters"][field], len(tenants)).astype(np.int64)
         for column, field in fields.items()
     }
     names = [tenant.name for tenant in tenants]
@@ -148,8 +148,8 @@ def flow_table(plan: Plan, log: NDArray[Any]) -> pd.DataFrame:
 def parameter_table(plan: Plan) -> pd.DataFrame:
     """Defaults follow the NIC's rate and MLCC's phase gap follows the job, so rows name both."""
     qps, rows = plan.world["qps"], []
-    on_fabric = qps[qps["transport"] != SERVER_LINK]
-    controls, first_qps = np.unique(on_fabric["control"], return_index=True)
+    on_fabric = qps[qps["carrier"] != SERVER_LINK]
+    controls, first_qps = np.unique(on_fabric["controller"], return_index=True)
     for control, qp in zip(controls, on_fabric[first_qps], strict=True):
         tenant, (record,) = plan.traffic.tenants[qp["job"]], plan.memory.params[control]
         values = {f"cc.{name}": record[name] for name in record.dtype.names}

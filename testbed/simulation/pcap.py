@@ -12,9 +12,9 @@ from typing import Any
 from testbed.engines.ns3 import Ns3Network
 from testbed.errors import ScenarioError
 from testbed.model.tables import NEVER
-from testbed.plan.traffic import PS_PER_MS
 from testbed.plan.world import Plan
 from testbed.scenario.schema import Record
+from testbed.units import PS_PER_MS
 from topologies.fabric import Fabric
 
 OPEN_WINDOW_BYTES = 100_000_000  # per file, when no end is given

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from testbed.model.tables import PS_PER_S
 from testbed.simulation.driver import Driver
+from testbed.units import PS_PER_S
 from topologies.flow_files import FlowRow
 
 
@@ -32,6 +32,9 @@ class ProgressMeter:
 
     def share_done(self) -> float:
         if self._flow_bytes:
-            return self._driver.plan.world["qps"]["received_bytes"].sum() / self._flow_bytes
+            return (
+                self._driver.plan.world["qps"]["receiver"]["received_bytes"].sum()
+                / self._flow_bytes
+            )
         hops = self._driver.plan.world["run"]["data_packet_hops"]
         return min(0.99, max(self._driver.now_ps / self.expected_ps(), hops / self._hop_limit))

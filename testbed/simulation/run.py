@@ -15,7 +15,7 @@ from testbed.engines.native import NativeLoop
 from testbed.engines.ns3 import Ns3Network, load_ns3
 from testbed.jit.controllers import hook_address
 from testbed.jit.longest_paths import load_walk
-from testbed.model.tables import FLUID, PS_PER_S, SERVER_LINK
+from testbed.model.tables import FLUID, SERVER_LINK
 from testbed.plan.fast_forward import fast_forward
 from testbed.plan.traffic import Paths, Slot, flow_traffic, job_traffic
 from testbed.plan.world import Plan, build_plan
@@ -30,6 +30,7 @@ from testbed.simulation.driver import Driver, Loop
 from testbed.simulation.pcap import Recorder
 from testbed.simulation.progress import ProgressMeter
 from testbed.simulation.sampling import Sampler
+from testbed.units import PS_PER_S
 from topologies.fabric import Fabric
 from topologies.flow_files import FlowRow
 
@@ -152,7 +153,7 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
 
 def _fluid_qps(plan: Plan) -> dict[str, frozenset[int]]:
     qps, tenants = plan.world["qps"], plan.traffic.tenants
-    by_job = np.split(qps["transport"], np.searchsorted(qps["job"], range(1, len(tenants))))
+    by_job = np.split(qps["carrier"], np.searchsorted(qps["job"], range(1, len(tenants))))
     return {
         tenant.name: frozenset(np.flatnonzero(own == FLUID).tolist())
         for tenant, own in zip(tenants, by_job, strict=True)
@@ -161,10 +162,10 @@ def _fluid_qps(plan: Plan) -> dict[str, frozenset[int]]:
 
 def _totals(plan: Plan, counters: pd.DataFrame) -> dict[str, Any]:
     run, qps = plan.world["run"], plan.world["qps"]
-    on_fabric = (qps["transport"] != SERVER_LINK) & (qps["received_bytes"] > 0)
+    on_fabric = (qps["carrier"] != SERVER_LINK) & (qps["receiver"]["received_bytes"] > 0)
     senders = {plan.traffic.graph.connections[qp].src_node for qp in np.flatnonzero(on_fabric)}
-    delivered_bytes = int(qps["received_bytes"][on_fabric].sum())
-    skipped_bytes = int(qps["received_bytes"][qps["transport"] == FLUID].sum())
+    delivered_bytes = int(qps["receiver"]["received_bytes"][on_fabric].sum())
+    skipped_bytes = int(qps["receiver"]["received_bytes"][qps["carrier"] == FLUID].sum())
     summed = ("drops", "ecn_marks", "pfc_pauses", "retransmitted_bytes")
     return {
         "data_packet_hops": int(run["data_packet_hops"]),

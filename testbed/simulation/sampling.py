@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from testbed.model.tables import NONE, PS_PER_S, SERVER_LINK
+from testbed.model.tables import NONE, SERVER_LINK
 from testbed.simulation.driver import Driver
 from testbed.simulation.meters import hop_meter
+from testbed.units import PS_PER_S
 
 MAX_SAMPLES = 2048
 WATCHED_LINKS = 4
@@ -50,7 +51,7 @@ class Sampler:
 
     def _watched_qps(self) -> list[int]:
         paths, watched = self._plan.routes.paths, set(self._ports)
-        on_fabric = np.flatnonzero(self._plan.world["qps"]["transport"] != SERVER_LINK).tolist()
+        on_fabric = np.flatnonzero(self._plan.world["qps"]["carrier"] != SERVER_LINK).tolist()
         return sorted(on_fabric, key=lambda qp: watched.isdisjoint(paths[qp][0]))[:WATCHED_QPS]
 
     def _alpha(self, qp: int) -> float:

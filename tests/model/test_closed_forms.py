@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from testbed.jit.bundles import Storage
-from testbed.model.switch import mark_probability
+from testbed.jit.compiler import in_python
+from testbed.model.fabric.signals import mark_probability
 from testbed.model.tables import World
 from testbed.plan.ports import write_ports
 from testbed.scenario.schema import Network
@@ -59,7 +60,7 @@ def test_transfer_above_four_gigabytes(run_flows):
 @pytest.mark.parametrize(("queue_kb", "expected"), [(400, 0), (1000, 0.1), (1600, 0.2), (1601, 1)])
 def test_marking_probability(queue_kb, expected):
     control = SimpleNamespace(kmin_bytes=400e3, kmax_bytes=1600e3, pmax=0.2)
-    assert mark_probability(1000 * queue_kb, control) == pytest.approx(expected)
+    assert in_python(mark_probability)(1000 * queue_kb, control) == pytest.approx(expected)
 
 
 def test_pfc_threshold_of_an_empty_switch():

@@ -1,11 +1,13 @@
 """One tick at a port where streams meet: round robin at a NIC, first in first out at a switch."""
 
 from testbed.jit.compiler import compiled, inlined
+from testbed.model.fabric.buffer import pfc_threshold_bytes
+from testbed.model.fabric.signals import mark_probability
+from testbed.model.fabric.tables import Port
 from testbed.model.fluid.grain import busiest_hop_excess, crowding
 from testbed.model.fluid.tables import COHORTS, Leg, Pool
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
-from testbed.model.switch import marking
-from testbed.model.tables import Port, World
+from testbed.model.tables import World
+from testbed.units import PS_PER_BYTE_AT_1_GBPS
 
 CRUMB_BYTES = 1e-3  # less than this is rounding error
 MARK_AGE = 0.75  # in ticks: marks reach the sender a round trip after the queue that made them
@@ -16,7 +18,7 @@ PFC_GAIN = 0.5  # of the distance to the threshold, per tick; ports share it, so
 def _threshold(w: World, port: Port) -> float:
     switch = w.switches[port.far_switch]
     free = switch.shared_free_bytes - switch.fluid_bytes
-    return w.run.reserve_bytes + (int(free) >> port.threshold_shift)
+    return w.run.reserve_bytes + pfc_threshold_bytes(int(free), port.threshold_shift)
 
 
 @compiled
@@ -30,7 +32,7 @@ def _count_pauses(w: World, port: Port, pool: Pool, open_share: float) -> None:
     port.pauses += whole
     port.paused_ps += int((1 - open_share) * w.fluid.tick_ps)
     leg = w.live_legs[pool.first_leg + w.fluid.ticks % pool.live_legs]
-    w.qps[w.streams[leg.stream].qp].pauses += whole
+    w.qps[w.streams[leg.stream].qp].counters.pauses += whole
 
 
 @inlined
@@ -173,7 +175,7 @@ def _serve_backlog(w: World, port_id: int, arrived: float, capacity: float) -> N
         stream = w.streams[w.live_legs[index].stream]
         stream.wait_ps += wait_ps
         if marking_bytes > w.run.lowest_kmin_bytes:
-            chance = marking(marking_bytes, w.controls[stream.control])
+            chance = mark_probability(marking_bytes, w.controllers[stream.control].marking)
             if chance > 1 - stream.unmarked:
                 stream.marking_port = port_id
             stream.unmarked *= 1 - chance

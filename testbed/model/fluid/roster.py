@@ -3,12 +3,12 @@
 import math
 
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.control import catch_up
 from testbed.model.events import TICK, set_timer
+from testbed.model.fabric.link import count_data
 from testbed.model.fluid.tables import WINDOW_TICKS, Stream
-from testbed.model.link import count_data
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
+from testbed.model.host.controller import catch_up
 from testbed.model.tables import NONE, World
+from testbed.units import PS_PER_BYTE_AT_1_GBPS
 
 
 @inlined
@@ -97,7 +97,7 @@ def wake_stream(w: World, stream_id: int, posted_before: int) -> None:
     """Its queue pair has new bytes to send."""
     stream = w.streams[stream_id]
     qp = w.qps[stream.qp]
-    if qp.next_seq == posted_before:
+    if qp.sender.next_seq == posted_before:
         stream.since_ps = w.run.now_ps
     if not stream.busy:
         stream.busy = True
@@ -124,7 +124,7 @@ def _close_window(w: World, stream: Stream) -> None:
                 count_data(w.hops[leg.hop], w.ports[leg.port], qp.job, wire_bytes)
             w.pools[leg.port].data_load += load - stream.data_load
             w.pools[leg.port].sent_bytes += wire_bytes
-    ack_bytes = stream.window_bytes * w.controls[qp.control].ack_bytes // w.run.payload_bytes
+    ack_bytes = stream.window_bytes * w.controllers[qp.controller].ack_bytes // w.run.payload_bytes
     ack_load = ack_bytes / WINDOW_TICKS
     hop, ack_wait_ticks = qp.ack_hop, 0.0
     while hop != NONE:

@@ -3,12 +3,13 @@
 import math
 
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.control import blank_feedback, catch_up, deliver_feedback
 from testbed.model.fluid.grain import queued_packets, rtt_noise_packets
 from testbed.model.fluid.tables import Stream
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
+from testbed.model.host.cnp import cnp_time_ps, note_cnp_sent
+from testbed.model.host.controller import blank_feedback, catch_up, deliver_feedback
 from testbed.model.randomness import poisson, uniform
-from testbed.model.tables import NEVER, PS_PER_US, QueuePair, World
+from testbed.model.tables import QueuePair, World
+from testbed.units import PS_PER_BYTE_AT_1_GBPS, PS_PER_US
 
 STEADY_CHANGE = 0.002
 
@@ -23,16 +24,18 @@ def _draw(stream: Stream) -> float:
 def _whole_packets(w: World, qp: QueuePair, end: int) -> int:
     """Of the bytes from the last ACK up to `end`. Only a message's last packet is short."""
     count = max(0, end - qp.flow.acked_bytes)
-    return count if end == qp.posted_bytes else count - count % w.run.payload_bytes
+    return count if end == qp.sender.posted_bytes else count - count % w.run.payload_bytes
 
 
 @inlined
 def _newly_acked(w: World, stream: Stream, qp: QueuePair) -> int:
     """Controllers count rounds in packets, which matters to flows with few of them in flight."""
     flow = qp.flow
-    flow.sent_bytes = max(flow.sent_bytes, flow.acked_bytes + _whole_packets(w, qp, qp.next_seq))
+    flow.sent_bytes = max(
+        flow.sent_bytes, flow.acked_bytes + _whole_packets(w, qp, qp.sender.next_seq)
+    )
     in_flight = stream.delivered_bytes * stream.flight_share - w.run.payload_bytes / 2
-    return _whole_packets(w, qp, qp.received_bytes - int(max(0.0, in_flight)))
+    return _whole_packets(w, qp, qp.receiver.received_bytes - int(max(0.0, in_flight)))
 
 
 @compiled
@@ -47,7 +50,7 @@ def _draw_marks(w: World, stream: Stream, acked_bytes: int) -> int:
         marks = min(poisson(stream.random, packets * (1 - stream.unmarked)), int(packets) + 1)
     else:
         marks = math.ceil(packets)
-    w.qps[stream.qp].marks += marks
+    w.qps[stream.qp].counters.marks += marks
     w.ports[stream.marking_port].marks += marks
     return marks
 
@@ -56,21 +59,21 @@ def _draw_marks(w: World, stream: Stream, acked_bytes: int) -> int:
 def _send_cnps(w: World, stream: Stream, marks: int) -> None:
     """As the receiver does, and each at its own time, since they race the sender's timers."""
     qp = w.qps[stream.qp]
-    now_ps, interval_ps = w.run.now_ps, w.controls[qp.control].cnp_interval_ps
+    now_ps = w.run.now_ps
     at_ps = max(qp.last_feedback_ps, now_ps - w.fluid.tick_ps)
     while True:
         at_ps += (
             int((now_ps - at_ps) * _draw(stream) * 2 / (marks + 1)) if marks else now_ps - at_ps
         )
-        if qp.cnp_due_ps <= at_ps:
+        if qp.cnp.due_ps <= at_ps:
             blank_feedback(w)
             w.feedback.cnps = 1
-            deliver_feedback(w, stream.qp, qp.cnp_due_ps)
-            qp.next_cnp_ps, qp.cnp_due_ps = qp.cnp_due_ps + interval_ps, NEVER
+            deliver_feedback(w, stream.qp, qp.cnp.due_ps)
+            note_cnp_sent(w, qp, qp.cnp.due_ps)
         if marks == 0:
             return
-        qp.cnp_due_ps = max(at_ps, qp.next_cnp_ps)
-        marks = 0 if qp.cnp_due_ps > now_ps else marks - 1
+        qp.cnp.due_ps = cnp_time_ps(qp, at_ps)
+        marks = 0 if qp.cnp.due_ps > now_ps else marks - 1
 
 
 @inlined
@@ -106,10 +109,10 @@ def _add_telemetry(w: World, stream: Stream, qp: QueuePair) -> None:
 @inlined
 def report(w: World, stream: Stream) -> None:
     qp = w.qps[stream.qp]
-    control, flow, feedback = w.controls[qp.control], qp.flow, w.feedback
+    control, flow, feedback = w.controllers[qp.controller], qp.flow, w.feedback
     acked_bytes = _newly_acked(w, stream, qp)
     marks = _draw_marks(w, stream, acked_bytes) if stream.unmarked < 1 else 0
-    if control.cnp and (marks or qp.cnp_due_ps <= w.run.now_ps):
+    if control.cnp and (marks or qp.cnp.due_ps <= w.run.now_ps):
         _send_cnps(w, stream, marks)
     if acked_bytes == 0:
         catch_up(w, stream.qp, w.run.now_ps)

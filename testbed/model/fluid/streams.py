@@ -2,16 +2,15 @@
 
 import math
 
-import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
-
 from testbed.jit.compiler import compiled, inlined
+from testbed.jit.numba_internals import trailing_zeros
 from testbed.model.fluid.queues import CRUMB_BYTES, serve
 from testbed.model.fluid.roster import bytes_per_tick, close_window, relist, schedule_tick
 from testbed.model.fluid.signals import report
 from testbed.model.fluid.tables import WINDOW_TICKS, Stream
+from testbed.model.jobs.transfers import pass_on
 from testbed.model.tables import NEVER, World
-from testbed.model.transfers import pass_on
+from testbed.model.transport.window import most_in_flight_bytes
 
 
 @inlined
@@ -23,13 +22,11 @@ def _send(w: World, stream: Stream) -> None:
         qp = w.qps[stream.qp]
         # ACKs that come back within the tick open the window again.
         acked_in_tick = stream.delivered_bytes * (1 - stream.flight_share)
-        # A packet may leave while any of the window is free.
-        window_packets = np.ceil(qp.flow.window_bytes / w.run.payload_bytes)
-        room = window_packets * w.run.payload_bytes + acked_in_tick
+        room = most_in_flight_bytes(qp.flow) + acked_in_tick
         room = room * stream.wire_factor - stream.backlog
         paced = min(bytes_per_tick(w, qp.flow.rate_gbps), stream.limit)
         allowed = paced * min(1.0, (w.run.now_ps - stream.since_ps) * w.fluid.ticks_per_ps)
-        posted = (qp.posted_bytes - qp.next_seq) * stream.wire_factor
+        posted = (qp.sender.posted_bytes - qp.sender.next_seq) * stream.wire_factor
         wanted = max(0.0, min(posted, room, allowed))
         stream.idle_share = (allowed - posted) / paced if posted < min(room, allowed) else 0.0
     stream.moving = stream.sending = wanted
@@ -60,19 +57,21 @@ def _may_report_later(stream: Stream) -> bool:
 def _deliver(w: World, stream: Stream) -> None:
     qp = w.qps[stream.qp]
     sent_bytes = math.ceil(stream.sending * stream.payload_share - CRUMB_BYTES)
-    qp.next_seq = min(qp.posted_bytes, qp.next_seq + sent_bytes)
-    received_bytes = qp.next_seq - math.ceil(stream.backlog * stream.payload_share - CRUMB_BYTES)
-    stream.delivered_bytes = max(0, received_bytes - qp.received_bytes)
-    qp.received_bytes += stream.delivered_bytes
+    qp.sender.next_seq = min(qp.sender.posted_bytes, qp.sender.next_seq + sent_bytes)
+    received_bytes = qp.sender.next_seq - math.ceil(
+        stream.backlog * stream.payload_share - CRUMB_BYTES
+    )
+    stream.delivered_bytes = max(0, received_bytes - qp.receiver.received_bytes)
+    qp.receiver.received_bytes += stream.delivered_bytes
     stream.window_bytes += stream.delivered_bytes
     if stream.near_threshold and not stream.deep:
         stream.deep = True
         relist(w, stream)
     stream.quiet_ticks += 1
-    if qp.cnp_due_ps != NEVER or not _may_report_later(stream):
+    if qp.cnp.due_ps != NEVER or not _may_report_later(stream):
         report(w, stream)
-        stream.busy = qp.flow.acked_bytes < qp.posted_bytes or qp.cnp_due_ps != NEVER
-    if qp.received_bytes >= qp.next_milestone:
+        stream.busy = qp.flow.acked_bytes < qp.sender.posted_bytes or qp.cnp.due_ps != NEVER
+    if qp.receiver.received_bytes >= qp.messages.next_milestone:
         pass_on(w, stream.qp)
 
 

@@ -1,17 +1,8 @@
 """Finishing tasks: the job's time accounts, the log, and the tasks that may now start."""
 
 from testbed.jit.compiler import compiled
-from testbed.model.tables import (
-    COMPUTE,
-    JOB_END,
-    NONE,
-    RELEASE,
-    REPEAT,
-    TRANSFER,
-    WAIT,
-    Task,
-    World,
-)
+from testbed.model.jobs.tables import COMPUTE, JOB_END, RELEASE, REPEAT, TRANSFER, WAIT, Task
+from testbed.model.tables import NONE, World
 
 
 @compiled

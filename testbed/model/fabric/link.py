@@ -2,10 +2,18 @@
 
 from testbed.jit.compiler import inlined
 from testbed.model.events import ARRIVAL, PORT_WAKE, emit, set_timer
-from testbed.model.packets import queue_control
-from testbed.model.tables import DATA, NONE, Hop, Port, World
+from testbed.model.fabric.queues import enqueue
+from testbed.model.fabric.tables import CONTROL_CLASS, DATA, Hop, Port
+from testbed.model.randomness import uniform
+from testbed.model.tables import World
 
 _ROUNDING_SLACK = 1e-6  # keeps a product that should be whole from rounding down
+
+
+@inlined
+def port_uniform(port: Port) -> float:
+    port.random += 1
+    return uniform(0, port.random)
 
 
 @inlined
@@ -48,9 +56,9 @@ def transmit(w: World, port_id: int, packet_id: int) -> None:
 def send_control(w: World, port_id: int, packet_id: int) -> None:
     """Control packets go before data, and are neither paused nor charged to the buffer."""
     port = w.ports[port_id]
-    is_next = port.control_head == NONE and port.pause_sent == port.pause_wanted
+    is_next = not port.queued & 1 << CONTROL_CLASS and port.pause_sent == port.pause_wanted
     if is_next and port.busy_until_ps <= w.run.now_ps:
         transmit(w, port_id, packet_id)
     else:
-        queue_control(w, port, packet_id)
+        enqueue(w, port_id, CONTROL_CLASS, packet_id)
         wake_port(w, port_id, w.run.now_ps)

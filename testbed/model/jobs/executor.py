@@ -3,23 +3,13 @@
 import math
 
 from testbed.jit.compiler import compiled
-from testbed.model.control import note_iteration
 from testbed.model.events import TASK_TIMER, set_timer
+from testbed.model.host.controller import note_iteration
+from testbed.model.jobs.tables import COMPUTE, RANK_START, REPEAT, TRANSFER, WAIT, Task
+from testbed.model.jobs.tasks import count_running, finish, iteration_of
+from testbed.model.jobs.transfers import start_transfer
 from testbed.model.randomness import mix, normal, uniform
-from testbed.model.tables import (
-    COMPUTE,
-    NEVER,
-    NONE,
-    RANK_START,
-    REPEAT,
-    SERVER_LINK,
-    TRANSFER,
-    WAIT,
-    Task,
-    World,
-)
-from testbed.model.tasks import count_running, finish, iteration_of
-from testbed.model.transfers import start_transfer
+from testbed.model.tables import NEVER, NONE, SERVER_LINK, World
 
 
 @compiled
@@ -123,7 +113,7 @@ def _start(w: World, task_id: int) -> None:
         _run_for(w, task_id, _start_delay_ps(w, task))
     elif task.kind == TRANSFER:
         qp_id = w.transfers[task.transfer].qp
-        if w.qps[qp_id].transport != SERVER_LINK:
+        if w.qps[qp_id].carrier != SERVER_LINK:
             note_iteration(w, qp_id, iteration_of(w, task))
         start_transfer(w, task.transfer)
     elif task.kind == REPEAT:

@@ -3,11 +3,12 @@
 import math
 
 from ccalgos import mlcc
-from testbed.jit.bundles import address_of, call_address
 from testbed.jit.compiler import compiled, inlined
 from testbed.jit.controllers import make_jitable
+from testbed.jit.numba_internals import address_of, call_address
 from testbed.model.events import give_up
-from testbed.model.tables import PS_PER_US, Fault, World
+from testbed.model.tables import Fault, World
+from testbed.units import PS_PER_US
 
 LOWEST_RATE_SHARE = 1e-5  # of the line rate; slower flows would never finish
 
@@ -18,8 +19,10 @@ make_jitable(mlcc)
 def _call_hook(w: World, qp_id: int, hook: int, fault: int) -> None:
     qp = w.qps[qp_id]
     flow = qp.flow
-    params = w.controls[qp.control].params
-    if not call_address(hook, (address_of(flow), qp.state, params, address_of(w.feedback))):
+    params = w.controllers[qp.controller].params
+    if not call_address(
+        hook, (address_of(flow), qp.controller_state, params, address_of(w.feedback))
+    ):
         give_up(w, fault, qp_id)
     elif not (flow.rate_gbps > 0 and flow.window_bytes > 0):
         give_up(w, Fault.BAD_RATE_OR_WINDOW.value, qp_id)
@@ -34,7 +37,7 @@ def catch_up(w: World, qp_id: int, now_ps: int) -> None:
     qp = w.qps[qp_id]
     qp.flow.now_us = now_ps * (1 / PS_PER_US)
     if qp.flow.timer_us <= qp.flow.now_us:
-        _call_hook(w, qp_id, w.controls[qp.control].on_timer, Fault.ON_TIMER_RAISED.value)
+        _call_hook(w, qp_id, w.controllers[qp.controller].on_timer, Fault.ON_TIMER_RAISED.value)
 
 
 @compiled
@@ -45,16 +48,16 @@ def start_controller(w: World, qp_id: int) -> None:
     qp.flow.now_us = w.run.now_ps * (1 / PS_PER_US)
     qp.flow.rate_gbps = qp.flow.line_rate_gbps
     qp.flow.window_bytes = qp.flow.timer_us = math.inf
-    _call_hook(w, qp_id, w.controls[qp.control].start, Fault.START_RAISED.value)
+    _call_hook(w, qp_id, w.controllers[qp.controller].start, Fault.START_RAISED.value)
 
 
 @compiled
 def note_iteration(w: World, qp_id: int, iteration: int) -> None:
     """With oracle phases, a NIC's first message of an iteration opens a phase."""
     qp = w.qps[qp_id]
-    control = w.controls[qp.control]
+    setup = w.controllers[qp.controller]
     phases = w.phases[qp.phases]
-    if control.uses_mlcc and control.mlcc.oracle and iteration > phases.iteration:
+    if setup.uses_mlcc and setup.mlcc.oracle and iteration > phases.iteration:
         phases.iteration = iteration
         mlcc.begin_phase(phases.tracker, phases.iteration_bytes)
 
@@ -71,14 +74,14 @@ def blank_feedback(w: World) -> None:
 def deliver_feedback(w: World, qp_id: int, now_ps: int) -> None:
     """Hand `w.feedback` to the controller."""
     qp = w.qps[qp_id]
-    control = w.controls[qp.control]
+    setup = w.controllers[qp.controller]
     feedback = w.feedback
     catch_up(w, qp_id, now_ps)
     qp.flow.acked_bytes += feedback.acked_bytes
     feedback.elapsed_us = (now_ps - qp.last_feedback_ps) * (1 / PS_PER_US)
     qp.last_feedback_ps = now_ps
-    if control.uses_mlcc and feedback.acked_bytes > 0:
+    if setup.uses_mlcc and feedback.acked_bytes > 0:
         tracker = w.phases[qp.phases].tracker
-        mlcc.on_acked(tracker, control.mlcc, qp.flow.now_us, feedback.acked_bytes)
-        mlcc.steer(qp.flow, tracker, control.mlcc)
-    _call_hook(w, qp_id, control.on_feedback, Fault.ON_FEEDBACK_RAISED.value)
+        mlcc.on_acked(tracker, setup.mlcc, qp.flow.now_us, feedback.acked_bytes)
+        mlcc.steer(qp.flow, tracker, setup.mlcc)
+    _call_hook(w, qp_id, setup.on_feedback, Fault.ON_FEEDBACK_RAISED.value)

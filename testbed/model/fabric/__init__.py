@@ -1,0 +1,1 @@
+"""Links and switches, with a queue for each port and traffic class."""

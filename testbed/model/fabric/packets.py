@@ -1,0 +1,42 @@
+"""The packet pool."""
+
+from testbed.jit.compiler import compiled, inlined
+from testbed.model.events import QP_TIMER, set_timer
+from testbed.model.tables import NEVER, NONE, World
+
+
+@inlined
+def new_packet(w: World, kind: int, traffic_class: int, qp_id: int) -> int:
+    run = w.run
+    packet_id = run.free_packet
+    if packet_id == NONE:
+        packet_id = run.packets_used
+        run.packets_used += 1
+        if run.packets_used >= run.packet_limit:
+            run.budget = 0  # Python enlarges the pool
+    else:
+        run.free_packet = w.packets[packet_id].next
+    packet = w.packets[packet_id]
+    packet.kind = kind
+    packet.traffic_class = traffic_class
+    packet.qp = qp_id
+    packet.marked = False
+    packet.telemetry_hops = NONE
+    return packet_id
+
+
+@inlined
+def free_packet(w: World, packet_id: int) -> None:
+    w.packets[packet_id].next = w.run.free_packet
+    w.run.free_packet = packet_id
+
+
+@compiled
+def drop(w: World, packet_id: int) -> None:
+    qp_id = w.packets[packet_id].qp
+    qp = w.qps[qp_id]
+    qp.counters.drops += 1
+    free_packet(w, packet_id)
+    if qp.sender.timer_ps == NEVER:
+        qp.sender.timer_ps = max(w.run.now_ps, qp.sender.progress_ps + w.run.retransmit_ps)
+        set_timer(w, qp.sender.timer_ps, QP_TIMER, qp_id)

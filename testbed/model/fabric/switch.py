@@ -1,0 +1,107 @@
+"""A packet's way through a switch: the choice of port, its queue, and its turn to leave."""
+
+from testbed.jit.compiler import compiled, inlined
+from testbed.jit.numba_internals import prefetch
+from testbed.model.fabric.buffer import admit, release, send_pause_frame
+from testbed.model.fabric.link import port_uniform, send_control, transmit, wake_port
+from testbed.model.fabric.packets import drop
+from testbed.model.fabric.queues import (
+    class_row,
+    dequeue,
+    enqueue,
+    first_class,
+    is_paused,
+    ready_classes,
+)
+from testbed.model.fabric.signals import mark, write_telemetry
+from testbed.model.fabric.tables import CONTROL_CLASS, DATA, PACKET_LINES, SPRAY, Hop, Port
+from testbed.model.tables import NONE, World
+
+
+@inlined
+def has_frames_to_send(port: Port) -> bool:
+    return ready_classes(port) != 0 or port.pause_sent != port.pause_wanted
+
+
+@inlined
+def _send_data(w: World, port_id: int, packet_id: int, class_bytes: int) -> None:
+    packet = w.packets[packet_id]
+    if packet.kind == DATA:
+        mark(w, w.ports[port_id], packet, class_bytes)
+        if packet.telemetry_hops != NONE:
+            write_telemetry(w, port_id, packet_id)
+    transmit(w, port_id, packet_id)
+
+
+@inlined
+def _count_queued(w: World, port_id: int, traffic_class: int, change_bytes: int) -> int:
+    """Returns the bytes now in the class's queue."""
+    queue = w.queues[class_row(w, port_id, traffic_class)]
+    queue.size_bytes += change_bytes
+    w.ports[port_id].queue_bytes += change_bytes
+    return queue.size_bytes
+
+
+@inlined
+def _send_queued_data(w: World, port_id: int, traffic_class: int) -> None:
+    packet_id = dequeue(w, port_id, traffic_class)
+    packet = w.packets[packet_id]
+    prefetch(w.packets[max(0, packet.next)], PACKET_LINES)
+    class_bytes = _count_queued(w, port_id, traffic_class, -packet.size_bytes)
+    if packet.ingress != NONE:
+        release(w, packet)
+    _send_data(w, port_id, packet_id, class_bytes)
+
+
+@inlined
+def send_next_frame(w: World, port_id: int) -> None:
+    """From a free port. Pause frames go first, then control packets, then the data classes."""
+    port = w.ports[port_id]
+    classes = ready_classes(port)
+    if port.pause_sent != port.pause_wanted:
+        send_pause_frame(w, port_id)
+    elif classes & 1 << CONTROL_CLASS:
+        transmit(w, port_id, dequeue(w, port_id, CONTROL_CLASS))
+    elif classes:
+        _send_queued_data(w, port_id, first_class(classes))
+
+
+@compiled
+def _choose_hop(w: World, hop: Hop) -> int:
+    """Spraying picks at random; adaptive routing takes the shortest queue, ties at random."""
+    offset = int(port_uniform(w.ports[hop.port]) * hop.choices)
+    best = hop.next + offset
+    if w.run.routing == SPRAY:
+        return best
+    for step in range(1, hop.choices):
+        other = hop.next + (offset + step) % hop.choices
+        if w.ports[w.hops[other].port].queue_bytes < w.ports[w.hops[best].port].queue_bytes:
+            best = other
+    return best
+
+
+@inlined
+def forward(w: World, ingress_id: int, packet_id: int) -> None:
+    packet = w.packets[packet_id]
+    hop = w.hops[packet.hop]
+    packet.hop = hop.next if hop.choices == 1 else _choose_hop(w, hop)
+    port_id = w.hops[packet.hop].port
+    port = w.ports[port_id]
+    traffic_class = packet.traffic_class
+    if traffic_class == CONTROL_CLASS:
+        send_control(w, port_id, packet_id)
+        return
+    if port.fluid_wait_ps and port.queue_bytes == 0:
+        port.busy_until_ps = max(port.busy_until_ps, w.run.now_ps + port.fluid_wait_ps)
+    may_send = not is_paused(port, traffic_class)
+    if port.busy_until_ps <= w.run.now_ps and may_send and not has_frames_to_send(port):
+        _send_data(w, port_id, packet_id, 0)
+    elif admit(w, ingress_id, packet):
+        enqueue(w, port_id, traffic_class, packet_id)
+        _count_queued(w, port_id, traffic_class, packet.size_bytes)
+        port.peak_queue_bytes = max(port.peak_queue_bytes, port.queue_bytes)
+        if may_send:
+            wake_port(w, port_id, w.run.now_ps)
+    else:
+        w.qps[packet.qp].counters.buffer_drops += 1
+        drop(w, packet_id)

@@ -1,0 +1,113 @@
+"""The state of packets, ports and switches."""
+
+from ccalgos.records import Int8, Int16, Int32
+
+PACKET_LINES, PORT_LINES = 2, 2  # the cache lines that hold these rows' busy fields
+
+# Packet kinds.
+DATA, ACK, NACK, CNP, PAUSE_FRAME = range(5)
+
+# Traffic classes, which a port serves from the lowest number up. The control class is neither
+# paused nor charged to the buffer.
+CONTROL_CLASS, FIRST_DATA_CLASS = range(2)
+ClassMask = Int16  # a bit for each class
+
+# How a switch chooses among equal next hops.
+ECMP, SPRAY, ADAPTIVE = range(3)
+
+
+class Packet:
+    seq: int  # data: its first byte; ACK and NACK: the next byte expected; PFC: a ClassMask
+    sent_ps: int
+    qp: Int32
+    job: Int32
+    next: Int32
+    hop: Int32  # the hop that it is on or queued for
+    ingress: Int32  # the port whose share of the switch buffer it holds
+    psn: Int32
+    size_bytes: Int16
+    payload_bytes: Int16
+    kind: Int8
+    traffic_class: Int8
+    marked: bool
+    telemetry_hops: Int8  # NONE when it carries no INT
+
+
+class Telemetry:
+    """What one switch wrote on one packet."""
+
+    time_ps: int
+    sent_bytes: int
+    queue_bytes: Int32
+    port: Int32
+
+
+class Hop:
+    """One link of a route, and the equal choices that follow it."""
+
+    port: Int32
+    next: Int32
+    choices: Int32  # 0 at the destination
+    rival_job: Int32  # the last other job met here
+    sent_bytes: int
+    shared_bytes: int  # sent right behind another job's data
+
+
+class Port:
+    """One direction of a link. Its opposite is port `id ^ 1`."""
+
+    busy_until_ps: int
+    wake_ps: int
+    clocks_per_byte: float
+    sent_bytes: int
+    queue_bytes: int  # of all data classes
+    fluid_wait_ps: int  # what fast-forwarded bytes in its queue add to a packet's wait
+    last_job: Int32
+    queued: ClassMask  # has packets
+    offered: ClassMask  # at a NIC: has queue pairs with bytes to send
+    paused: ClassMask
+    pause_wanted: ClassMask  # for the opposite direction, by this port's switch
+    pause_sent: ClassMask
+    threshold_shift: Int8
+    far_switch: Int32
+    delay_ps: int
+    loss_rate: float
+    ecn_scale: float
+    peak_queue_bytes: int
+
+    # Seldom used, and so kept last.
+    headroom_bytes: int  # for each class
+    rate_gbps: float
+    random: int
+    paused_since_ps: int  # these two count while any class is paused
+    paused_ps: int
+    pauses: int
+    marks: int
+
+
+class Queue:
+    """The packets of one class that wait at one port, first in first out."""
+
+    head: Int32
+    tail: Int32
+    size_bytes: int  # not kept for the control class
+
+
+class BufferUse:
+    """What one class that came by one port holds in the far switch."""
+
+    held_bytes: int  # in the reserve and the shared pool
+    headroom_bytes: int
+
+
+class Switch:
+    shared_free_bytes: int
+    fluid_bytes: float
+
+
+class Marking:
+    """ECN's thresholds."""
+
+    kmin_bytes: float
+    kmax_bytes: float
+    pmax: float

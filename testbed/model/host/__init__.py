@@ -1,0 +1,1 @@
+"""An endpoint: its NIC, the controllers that it calls, and the link inside its server."""

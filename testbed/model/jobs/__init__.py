@@ -1,0 +1,1 @@
+"""Jobs as graphs of tasks, and their messages on queue pairs."""

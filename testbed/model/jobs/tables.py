@@ -1,0 +1,110 @@
+"""The state of jobs, their tasks and their messages."""
+
+from ccalgos.records import Int8, Int32
+
+# Kinds of task.
+INSTANT, RELEASE, RANK_START, COMPUTE, WAIT, REPEAT, TRANSFER, JOB_END = range(8)
+
+
+class Task:
+    """A vertex of a job's cyclic graph. It runs again on each pass through the trace."""
+
+    started: int
+    finished: int
+    duration_ps: int  # RELEASE: the passes it allows; WAIT: the deadline
+    due_ps: int
+    started_ps: int
+    finished_ps: int
+    job: Int32
+    rank: Int32
+    position: Int32  # of its iteration in the cycle
+    first_input: Int32
+    inputs: Int32
+    inputs_met: Int32
+    watched: Int32  # edges that follow its inputs
+    first_output: Int32
+    outputs: Int32
+    next_poked: Int32
+    need: Int32  # WAIT: of the watched; REPEAT: the most passes
+    passes: Int32
+    transfer: Int32
+    kind: Int8
+    poked: bool
+    logged: bool
+
+
+class Edge:
+    """Pass k of a task needs pass `k - tokens` of `source`."""
+
+    source: Int32
+    tokens: Int32
+
+
+class Transfer:
+    """A message on a queue pair. It may run `lead_bytes` ahead of each transfer that feeds it."""
+
+    size_bytes: int
+    lead_bytes: int
+    slice_bytes: int  # what it receives is passed on in these steps
+    base: int  # where it starts in its queue pair's stream
+    passed_on_bytes: int
+    task: Int32
+    qp: Int32
+    next: Int32
+    first_feeder: Int32  # in `World.feeds`
+    feeders: Int32
+    first_fed: Int32
+    fed: Int32
+    until_acked: bool
+
+
+class MessageQueue:
+    """A queue pair's transfers, in the order of their bytes in its stream."""
+
+    next_milestone: int  # the received bytes at which the executor must hear of it
+    queued_bytes: int  # the end of the newest
+    posting: Int32  # the first that is not fully posted
+    oldest: Int32  # the first that is not finished
+    newest: Int32
+
+
+class JobState:
+    seed: int
+    ranks: int
+    cycle: int  # iterations in one pass through the trace
+    measured: int
+    jitter: float
+    first_straggler: int
+    stragglers: int
+    slot_ps: int  # CASSINI: iterations start on a grid of this period
+    slot_offset_ps: int
+    slot_tolerance_ps: int
+    delayed_iteration: int  # annealing: this iteration starts late
+    delay_ps: int
+
+    computing: int
+    transferring: int
+    timers: int
+    accounted_ps: int
+    compute_ps: float
+    network_ps: float
+
+
+class Straggler:
+    rank: int  # NONE: every rank
+    probability: float
+    shortest_ps: int
+    longest_ps: int
+    slowdown: float
+
+
+class LogRow:
+    """A finished pass of a logged task."""
+
+    task: int
+    iteration: int
+    started_ps: int
+    finished_ps: int
+    value: int  # WAIT: a watched task that was in time; REPEAT: the passes
+    compute_ps: float  # JOB_END: the job's totals so far
+    network_ps: float

@@ -1,0 +1,1 @@
+"""Reliable delivery: one file for each kind of recovery from loss, listed in `kinds.py`."""

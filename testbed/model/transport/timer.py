@@ -1,0 +1,12 @@
+"""A sender's retransmission timer. When it expires, the transport's `on_timer` is called."""
+
+from testbed.jit.compiler import compiled
+from testbed.model.events import QP_TIMER, set_timer
+from testbed.model.tables import World
+
+
+@compiled
+def arm_timer(w: World, qp_id: int, time_ps: int) -> None:
+    """It replaces the time that was set before."""
+    w.qps[qp_id].sender.timer_ps = time_ps
+    set_timer(w, time_ps, QP_TIMER, qp_id)
