@@ -2,7 +2,7 @@
 
 from testbed.jit.compiler import inlined
 from testbed.jit.numba_internals import trailing_zeros
-from testbed.model.fabric.tables import Port
+from testbed.model.fabric.tables import Port, Queue
 from testbed.model.tables import NONE, World
 
 
@@ -31,8 +31,9 @@ def ready_classes(port: Port) -> int:
 
 @inlined
 def enqueue(w: World, port_id: int, traffic_class: int, packet_id: int) -> None:
-    queue = w.queues[class_row(w, port_id, traffic_class)]
-    w.packets[packet_id].next = NONE
+    queue, packet = w.queues[class_row(w, port_id, traffic_class)], w.packets[packet_id]
+    queue.size_bytes += packet.size_bytes
+    packet.next = NONE
     if queue.head == NONE:
         queue.head = packet_id
         w.ports[port_id].queued |= 1 << traffic_class
@@ -42,9 +43,10 @@ def enqueue(w: World, port_id: int, traffic_class: int, packet_id: int) -> None:
 
 
 @inlined
-def dequeue(w: World, port_id: int, traffic_class: int) -> int:
-    queue = w.queues[class_row(w, port_id, traffic_class)]
+def dequeue(w: World, port: Port, queue: Queue, traffic_class: int) -> int:
     packet_id = queue.head
-    queue.head = w.packets[packet_id].next
-    w.ports[port_id].queued ^= (queue.head == NONE) << traffic_class
+    packet = w.packets[packet_id]
+    queue.head = packet.next
+    queue.size_bytes -= packet.size_bytes
+    port.queued ^= (queue.head == NONE) << traffic_class
     return packet_id

@@ -25,32 +25,28 @@ def has_frames_to_send(port: Port) -> bool:
 
 @inlined
 def _send_data(w: World, port_id: int, packet_id: int, class_bytes: int) -> None:
-    packet = w.packets[packet_id]
+    port, packet = w.ports[port_id], w.packets[packet_id]
     if packet.kind == DATA:
-        mark(w, w.ports[port_id], packet, class_bytes)
+        if class_bytes | port.fluid_wait_ps:
+            mark(w, port, packet, class_bytes)
         if packet.telemetry_hops != NONE:
             write_telemetry(w, port_id, packet_id)
     transmit(w, port_id, packet_id)
 
 
 @inlined
-def _count_queued(w: World, port_id: int, traffic_class: int, change_bytes: int) -> int:
-    """Returns the bytes now in the class's queue."""
-    queue = w.queues[class_row(w, port_id, traffic_class)]
-    queue.size_bytes += change_bytes
-    w.ports[port_id].queue_bytes += change_bytes
-    return queue.size_bytes
-
-
-@inlined
-def _send_queued_data(w: World, port_id: int, traffic_class: int) -> None:
-    packet_id = dequeue(w, port_id, traffic_class)
+def _send_queued(w: World, port_id: int, traffic_class: int) -> None:
+    port, queue = w.ports[port_id], w.queues[class_row(w, port_id, traffic_class)]
+    packet_id = dequeue(w, port, queue, traffic_class)
+    if traffic_class == CONTROL_CLASS:
+        transmit(w, port_id, packet_id)
+        return
     packet = w.packets[packet_id]
     prefetch(w.packets[max(0, packet.next)], PACKET_LINES)
-    class_bytes = _count_queued(w, port_id, traffic_class, -packet.size_bytes)
+    port.queue_bytes -= packet.size_bytes
     if packet.ingress != NONE:
         release(w, packet)
-    _send_data(w, port_id, packet_id, class_bytes)
+    _send_data(w, port_id, packet_id, queue.size_bytes)
 
 
 @inlined
@@ -60,10 +56,8 @@ def send_next_frame(w: World, port_id: int) -> None:
     classes = ready_classes(port)
     if port.pause_sent != port.pause_wanted:
         send_pause_frame(w, port_id)
-    elif classes & 1 << CONTROL_CLASS:
-        transmit(w, port_id, dequeue(w, port_id, CONTROL_CLASS))
     elif classes:
-        _send_queued_data(w, port_id, first_class(classes))
+        _send_queued(w, port_id, first_class(classes))
 
 
 @compiled
@@ -98,7 +92,7 @@ def forward(w: World, ingress_id: int, packet_id: int) -> None:
         _send_data(w, port_id, packet_id, 0)
     elif admit(w, ingress_id, packet):
         enqueue(w, port_id, traffic_class, packet_id)
-        _count_queued(w, port_id, traffic_class, packet.size_bytes)
+        port.queue_bytes += packet.size_bytes
         port.peak_queue_bytes = max(port.peak_queue_bytes, port.queue_bytes)
         if may_send:
             wake_port(w, port_id, w.run.now_ps)

@@ -1,5 +1,9 @@
 """The state of packets, ports and switches."""
 
+from typing import Annotated
+
+import numpy as np
+
 from ccalgos.records import Int8, Int16, Int32
 
 PACKET_LINES, PORT_LINES = 2, 2  # the cache lines that hold these rows' busy fields
@@ -83,6 +87,7 @@ class Port:
     paused_ps: int
     pauses: int
     marks: int
+    padding: Annotated[int, (np.int64, 4)]  # to three cache lines, so that each row starts on one
 
 
 class Queue:
@@ -90,7 +95,7 @@ class Queue:
 
     head: Int32
     tail: Int32
-    size_bytes: int  # not kept for the control class
+    size_bytes: int
 
 
 class BufferUse:
