@@ -1,8 +1,7 @@
 """The packet pool."""
 
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.events import QP_TIMER, set_timer
-from testbed.model.tables import NEVER, NONE, World
+from testbed.model.tables import NONE, World
 
 
 @inlined
@@ -33,10 +32,5 @@ def free_packet(w: World, packet_id: int) -> None:
 
 @compiled
 def drop(w: World, packet_id: int) -> None:
-    qp_id = w.packets[packet_id].qp
-    qp = w.qps[qp_id]
-    qp.counters.drops += 1
+    w.qps[w.packets[packet_id].qp].counters.drops += 1
     free_packet(w, packet_id)
-    if qp.sender.timer_ps == NEVER:
-        qp.sender.timer_ps = max(w.run.now_ps, qp.sender.progress_ps + w.run.retransmit_ps)
-        set_timer(w, qp.sender.timer_ps, QP_TIMER, qp_id)

@@ -4,7 +4,7 @@ from ccalgos.records import Int32
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.events import give_up
 from testbed.model.fabric.tables import ACK, NACK, Packet
-from testbed.model.tables import NONE, Fault, QueuePair, World
+from testbed.model.tables import NEVER, NONE, Fault, QueuePair, World
 from testbed.model.transport.tables import PSN_MASK
 from testbed.model.transport.timer import arm_timer
 from testbed.model.transport.window import window_is_open
@@ -16,8 +16,10 @@ STARVED_PATIENCE = 100  # a full buffer is still draining, so its timeouts count
 class State:
     next_psn: Int32
     acked_psn: Int32 = PSN_MASK
+    progress_ps: int
     retries: int
-    buffer_drops_seen: int  # by the last timeout
+    drops_seen: int  # of its counters, what needs no further timeout
+    buffer_drops_seen: int
 
     nacked_seq: int = NONE  # at the receiver
     next_nack_ps: int
@@ -30,6 +32,13 @@ def may_send(w: World, qp_id: int, state: State) -> bool:
     return seq < qp.sender.posted_bytes and window_is_open(qp.flow, seq - qp.flow.acked_bytes)
 
 
+@compiled
+def _arm(w: World, qp_id: int, state: State) -> None:
+    """For the next time at which a whole number of timeouts has passed without progress."""
+    stalled_ps, timeout_ps = w.run.now_ps - state.progress_ps, w.run.retransmit_ps
+    arm_timer(w, qp_id, w.run.now_ps + timeout_ps - stalled_ps % timeout_ps)
+
+
 @inlined
 def fill_packet(w: World, qp_id: int, state: State, packet: Packet) -> None:
     qp = w.qps[qp_id]
@@ -39,7 +48,9 @@ def fill_packet(w: World, qp_id: int, state: State, packet: Packet) -> None:
     sender.next_seq += payload_bytes
     state.next_psn = (state.next_psn + 1) & PSN_MASK
     if seq == qp.flow.acked_bytes:
-        sender.progress_ps = w.run.now_ps
+        state.progress_ps = w.run.now_ps
+    if sender.timer_ps == NEVER:
+        _arm(w, qp_id, state)
 
 
 @inlined
@@ -88,7 +99,7 @@ def on_reply(w: World, qp_id: int, state: State, packet: Packet) -> bool:
     w.feedback.lost = packet.kind == NACK
     if packet.seq > qp.flow.acked_bytes:
         state.acked_psn = packet.psn
-        qp.sender.progress_ps = w.run.now_ps
+        state.progress_ps = w.run.now_ps
         state.retries = 0
     if packet.kind == NACK or qp.sender.next_seq < packet.seq:
         _go_back(qp, state, packet.seq)
@@ -97,12 +108,19 @@ def on_reply(w: World, qp_id: int, state: State, packet: Packet) -> bool:
 
 @compiled
 def on_timer(w: World, qp_id: int, state: State) -> bool:
+    """Unlike a real NIC, it goes back only if a packet was really dropped.
+
+    Its default timeout is far shorter than real settings, and would expire in long pauses.
+    """
     qp = w.qps[qp_id]
     if qp.sender.next_seq == qp.flow.acked_bytes:
+        state.drops_seen = qp.counters.drops
         return False
-    if w.run.now_ps < qp.sender.progress_ps + w.run.retransmit_ps:
-        arm_timer(w, qp_id, qp.sender.progress_ps + w.run.retransmit_ps)
+    is_overdue = w.run.now_ps >= state.progress_ps + w.run.retransmit_ps
+    if not is_overdue or state.drops_seen == qp.counters.drops:
+        _arm(w, qp_id, state)
         return False
+    state.drops_seen = qp.counters.drops
     is_starved = qp.counters.buffer_drops > state.buffer_drops_seen
     state.buffer_drops_seen = qp.counters.buffer_drops
     state.retries += 1 if is_starved else STARVED_PATIENCE

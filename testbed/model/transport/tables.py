@@ -9,7 +9,6 @@ class Sender:
     posted_bytes: int  # may be sent
     next_seq: int  # the next byte to send in order
     timer_ps: int  # of retransmission; NEVER while it is not armed
-    progress_ps: int
 
 
 class Receiver:
