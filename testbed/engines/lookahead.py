@@ -9,21 +9,40 @@ from testbed.jit.compiler import compiled, inlined
 from testbed.jit.numba_internals import prefetch
 from testbed.model.events import ARRIVAL, KIND_SHIFT, PORT_WAKE, TAG_MASK, subject_of
 from testbed.model.fabric.queues import class_row, first_class
-from testbed.model.fabric.tables import CONTROL_CLASS, PACKET_LINES, PAUSE_FRAME, PORT_LINES
+from testbed.model.fabric.tables import (
+    CONTROL_CLASS,
+    FIRST_DATA_CLASS,
+    PACKET_LINES,
+    PAUSE_FRAME,
+    PORT_LINES,
+    Packet,
+)
 from testbed.model.tables import NONE, QP_LINES, World
 
-CROWDED_EVENTS = 128  # in one bucket: a fabric with fewer has its ports in the cache
+CROWDED_EVENTS = 128  # in one bucket: with more, what is loaded at once would not stay in the cache
 STRIDE_EVENTS = 32
 
 
 @inlined
+def _packet_of(code: int) -> int:
+    """Row 0 for an event that has none: a needless load costs less than a branch."""
+    return (code & TAG_MASK) * (code >> KIND_SHIFT == ARRIVAL)
+
+
+@inlined
 def _load_subject(w: World, code: int) -> None:
-    if code >> KIND_SHIFT == ARRIVAL:
-        prefetch(w.packets[code & TAG_MASK], PACKET_LINES)
-    if code >> KIND_SHIFT in (ARRIVAL, PORT_WAKE):
-        prefetch(w.ports[subject_of(code)], PORT_LINES)
-    if code >> KIND_SHIFT == PORT_WAKE:
-        prefetch(w.queues[class_row(w, subject_of(code), CONTROL_CLASS)], 1)
+    kind = code >> KIND_SHIFT
+    port_id = subject_of(code) * ((kind == ARRIVAL) | (kind == PORT_WAKE))
+    row = class_row(w, port_id, FIRST_DATA_CLASS)
+    prefetch(w.packets[_packet_of(code)], PACKET_LINES)
+    prefetch(w.ports[port_id], PORT_LINES)
+    prefetch(w.queues[row], 1)
+    prefetch(w.buffer_uses[row], 1)
+
+
+@inlined
+def _load_next_port(w: World, packet: Packet) -> None:
+    prefetch(w.ports[w.hops[max(0, w.hops[packet.hop].next)].port], PORT_LINES)
 
 
 @inlined
@@ -32,7 +51,7 @@ def _load_for_arrival(w: World, port_id: int, packet_id: int) -> None:
     if packet.kind == PAUSE_FRAME:
         return
     if w.ports[port_id].far_switch != NONE:
-        prefetch(w.ports[w.hops[w.hops[packet.hop].next].port], PORT_LINES)
+        _load_next_port(w, packet)
     else:
         prefetch(w.qps[packet.qp], QP_LINES)
         prefetch(w.ports[port_id ^ 1], PORT_LINES)
@@ -75,8 +94,8 @@ def look_ahead(c: Calendar, w: World) -> None:
     if count >= CROWDED_EVENTS:
         if taken % STRIDE_EVENTS == 1:
             _load_stride(c, w)
-    elif taken == 1:
+    elif taken == 1 and w.run.packets_used:
         for index in range(1, count):
-            code = c.batch[index] & CODE_MASK
-            if code >> KIND_SHIFT == ARRIVAL:
-                prefetch(w.packets[code & TAG_MASK], PACKET_LINES)
+            _load_subject(w, c.batch[index] & CODE_MASK)
+        for index in range(1, count):
+            _load_next_port(w, w.packets[_packet_of(c.batch[index] & CODE_MASK)])
