@@ -5,9 +5,11 @@ from functools import cache
 
 import numpy as np
 
+from testbed.collectives.direct import DIRECT, direct_messages
+from testbed.collectives.messages import Message
+from testbed.collectives.operations import collective_messages
 from testbed.errors import ScenarioError
 from testbed.model.jobs.tables import INSTANT, JOB_END, RELEASE
-from testbed.plan.collectives import DIRECT, Message, collective_messages, direct_messages
 from testbed.plan.graph import Block, Ids, TaskGraph, task_rows
 from testbed.plan.programs import Call, Program
 from testbed.scenario.jobs import Workload
@@ -121,7 +123,17 @@ class JobGraph:
                 f"{MAX_PAIRS:,} queue pairs; use fewer `ranks` or `qps_per_peer`"
             )
         servers = [self._servers[rank] for rank in members]
-        messages = collective_messages(op, root, sizes, splits, servers, self._job.spec)
+        spec = self._job.spec
+        messages = collective_messages(
+            op,
+            root,
+            sizes,
+            splits,
+            servers,
+            all_reduce=spec.all_reduce,
+            channels=spec.channels,
+            qps_per_peer=spec.qps_per_peer,
+        )
         ends = np.array([(m.src, m.dst) for m in messages], np.int64).reshape(-1, 2)
         return self._block(group, members, messages), ends.T
 

@@ -1,13 +1,15 @@
 """The keys of a scenario file."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from testbed.collectives.operations import ALL_REDUCE
 from testbed.units import MS_PER_DAY
 from topologies.builders import FatTree, Rate, Topology
 from topologies.fabric import MAX_GPUS
+from topologies.placement import POLICIES
 from traces.graph import Collective
 
 MAX_ITERATIONS = 1_000_000
@@ -16,6 +18,11 @@ Milliseconds = Annotated[float, Field(ge=0, le=MS_PER_DAY)]
 Scale = Annotated[float, Field(gt=0, le=1e9)]
 Bytes = Annotated[int, Field(ge=0, le=1024)]
 Iterations = Annotated[int, Field(ge=1, le=MAX_ITERATIONS)]
+if TYPE_CHECKING:
+    AllReduceName = str
+    PlacementName = str
+else:
+    AllReduceName, PlacementName = Literal[*ALL_REDUCE], Literal["auto", *POLICIES]
 
 
 class Section(BaseModel):
@@ -119,7 +126,7 @@ class Job(Section):
     """the trace's own number if not given; 2 for a periodic job"""
     copies: int = Field(default=1, ge=1, le=MAX_GPUS)
     """run this many such jobs"""
-    placement: Literal["auto", "pack", "spread", "scatter", "random"] | tuple[int, ...] = "auto"
+    placement: PlacementName | tuple[int, ...] = "auto"
     """a policy, or a GPU per rank; auto is spread, or scatter for a job that fits one server"""
     byte_scale: Scale = 1
     """factor on every message size"""
@@ -145,7 +152,7 @@ class Job(Section):
     """false: use the base controller where the run's has MLCC"""
     share: Annotated[float, Field(gt=0, le=100)] | None = None
     """fixed aggressiveness under NAME+shares; from 2 down to 0.25 in job order if not given"""
-    all_reduce: Literal["ring", "tree", "halving-doubling"] = "ring"
+    all_reduce: AllReduceName = "ring"
     """the all-reduce algorithm"""
     channels: Annotated[int, Field(ge=1, le=64)] | None = None
     """the most NICs of a server that a collective uses; all if not given"""
