@@ -31,18 +31,18 @@ def collective_messages(
     by_server: dict[int, list[int]] = {}
     for member, server in enumerate(servers):
         by_server.setdefault(server, []).append(member)
-    members_of = list(by_server.values())
+    server_members = list(by_server.values())
     if ranks == 1:
         return []
     if op in DIRECT:
-        sharers = max(map(len, members_of)) - 1
+        sharers = max(map(len, server_members)) - 1
         return direct_messages(
             direct_pairs(op, root, sizes, splits), servers, qps_per_peer, sharers
         )
     total_bytes = sum(sizes) if op == "all_gather" else max(sizes)
     useful = max(1, total_bytes // (ranks * LEAST_PIECE_BYTES))
-    nics = min(channels or ranks, *map(len, members_of))
-    lanes = Lanes(members_of, min(useful, nics * qps_per_peer), nics)
+    nics = min(channels or ranks, *map(len, server_members))
+    lanes = Lanes(server_members, min(useful, nics * qps_per_peer), nics)
     root_server = list(by_server).index(servers[root])
     if op == "broadcast":
         chain(lanes, total_bytes, root_server)
@@ -50,7 +50,7 @@ def collective_messages(
         chain(lanes, total_bytes, root_server + 1)
     elif op in ("all_gather", "reduce_scatter"):
         ring.gather_or_scatter(lanes, total_bytes)
-    elif len(members_of) == 1:
+    elif len(server_members) == 1:
         ring.all_reduce(lanes, total_bytes)
     else:
         ALL_REDUCE[all_reduce](lanes, total_bytes)

@@ -106,6 +106,11 @@ def _heap_pop(c: Calendar) -> None:
 
 
 @inlined
+def chunk_of(end: int) -> int:
+    return (end - 1) & -CHUNK_WORDS
+
+
+@inlined
 def _new_chunk(c: Calendar) -> int:
     cursor = c.cursor
     chunk = cursor.free_chunk
@@ -135,7 +140,7 @@ def push(c: Calendar, time_ps: int, code: int) -> None:
 
 
 @inlined
-def _next_bucket(c: Calendar) -> int:
+def next_bucket(c: Calendar) -> int:
     bucket = c.cursor.bucket + 1
     while True:
         bits = c.occupied[bucket >> 6 & (WORDS - 1)] & (-1 << (bucket & 63))
@@ -166,7 +171,7 @@ def _open(c: Calendar, bucket: int) -> None:
     c.ends[slot] = 0
     c.occupied[slot >> 6] &= ~(1 << (slot & 63))
     while end:
-        chunk = (end - 1) & -CHUNK_WORDS
+        chunk = chunk_of(end)
         entries = end - chunk - 1
         cursor.wheel_count -= entries
         if count + CHUNK_WORDS <= BATCH_LIMIT:
@@ -193,7 +198,7 @@ def pop(c: Calendar) -> bool:
     """Move the earliest event into the cursor, if there is one."""
     cursor = c.cursor
     if cursor.batch_next == cursor.batch_count and cursor.wheel_count > 0:
-        bucket = _next_bucket(c)
+        bucket = next_bucket(c)
         if bucket << BUCKET_BITS <= (c.heap[0].time_ps if cursor.heap_count else NEVER):
             _open(c, bucket)
     if cursor.batch_next < cursor.batch_count:

@@ -4,7 +4,7 @@ Packets in flight outgrow the cache, and on large fabrics so do the ports. Asked
 loads overlap; met one event at a time, each would stall the model.
 """
 
-from testbed.engines.calendar import CODE_MASK, Calendar
+from testbed.engines.calendar import BUCKETS, CODE_MASK, Calendar, chunk_of, next_bucket
 from testbed.jit.compiler import compiled, inlined
 from testbed.jit.numba_internals import prefetch
 from testbed.model.events import ARRIVAL, KIND_SHIFT, PORT_WAKE, TAG_MASK, subject_of
@@ -15,11 +15,10 @@ from testbed.model.fabric.tables import (
     PACKET_LINES,
     PAUSE_FRAME,
     PORT_LINES,
-    Packet,
 )
 from testbed.model.tables import NONE, QP_LINES, World
 
-CROWDED_EVENTS = 128  # in one bucket: with more, what is loaded at once would not stay in the cache
+CROWDED_EVENTS = 128  # in one bucket: a fabric with fewer has its ports in the cache
 STRIDE_EVENTS = 32
 
 
@@ -41,17 +40,12 @@ def _load_subject(w: World, code: int) -> None:
 
 
 @inlined
-def _load_next_port(w: World, packet: Packet) -> None:
-    prefetch(w.ports[w.hops[max(0, w.hops[packet.hop].next)].port], PORT_LINES)
-
-
-@inlined
 def _load_for_arrival(w: World, port_id: int, packet_id: int) -> None:
     packet = w.packets[packet_id]
     if packet.kind == PAUSE_FRAME:
         return
     if w.ports[port_id].far_switch != NONE:
-        _load_next_port(w, packet)
+        prefetch(w.ports[w.hops[w.hops[packet.hop].next].port], PORT_LINES)
     else:
         prefetch(w.qps[packet.qp], QP_LINES)
         prefetch(w.ports[port_id ^ 1], PORT_LINES)
@@ -89,13 +83,21 @@ def _load_stride(c: Calendar, w: World) -> None:
 
 
 @inlined
+def _load_next_buckets_packets(c: Calendar, w: World) -> None:
+    """A small bucket is over too soon for loads of its own packets to arrive in time."""
+    end = c.ends[next_bucket(c) & (BUCKETS - 1)]
+    while end:
+        chunk = chunk_of(end)
+        for index in range(chunk + 1, end):
+            prefetch(w.packets[_packet_of(c.chunks[index] & CODE_MASK)], PACKET_LINES)
+        end = c.chunks[chunk]
+
+
+@inlined
 def look_ahead(c: Calendar, w: World) -> None:
     taken, count = c.cursor.batch_next, c.cursor.batch_count
     if count >= CROWDED_EVENTS:
         if taken % STRIDE_EVENTS == 1:
             _load_stride(c, w)
-    elif taken == 1 and w.run.packets_used:
-        for index in range(1, count):
-            _load_subject(w, c.batch[index] & CODE_MASK)
-        for index in range(1, count):
-            _load_next_port(w, w.packets[_packet_of(c.batch[index] & CODE_MASK)])
+    elif taken == 1 and c.cursor.wheel_count:
+        _load_next_buckets_packets(c, w)

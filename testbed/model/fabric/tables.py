@@ -72,8 +72,8 @@ class Port:
     paused: ClassMask
     pause_wanted: ClassMask  # for the opposite direction, by this port's switch
     pause_sent: ClassMask
-    threshold_shift: Int8
     far_switch: Int32
+    threshold_shift: Int8
     delay_ps: int
     loss_rate: float
     ecn_scale: float

@@ -18,8 +18,8 @@ class State:
     acked_psn: Int32 = PSN_MASK
     progress_ps: int
     retries: int
-    drops_seen: int  # of its counters, what needs no further timeout
-    buffer_drops_seen: int
+    drops_seen: int  # the queue pair's drops that have been dealt with
+    buffer_drops_seen: int  # by the last timeout
 
     nacked_seq: int = NONE  # at the receiver
     next_nack_ps: int
