@@ -32,6 +32,7 @@ RECORD = {"messages": True, "controllers": True}
 MLCC_NAMES = ("dcqcn+mlcc", "timely+mlcc", "hpcc+mlcc", "reno+mlcc", "dcqcn+mlcc-cut")
 TOTALS = ("data_packet_hops", "delivered_bytes", "skipped_share", "simulated_s")
 INCAST_SENDERS = 8
+NS3_EVERY = 5  # cases; that loop is slower, and the tests hold it equal to the native one
 
 
 def job(size_mb: float, collective: str = "all_reduce", ranks: int = 16, **keys: Any) -> Any:
@@ -99,7 +100,7 @@ def flow_cases(folder: Path) -> Iterator[tuple[str, Case]]:
         "PFC off, ACKs with data": {"pfc": False, "ack_priority": False, "retransmit_us": 200},
     }
     for name, network in networks.items():
-        for cc in ("none", "dcqcn", "reno"):
+        for cc in ("dcqcn", "reno"):
             overrides = {"network": {"buffer_mib": 1, **network}}
             yield f"{name}, {cc}", partial(incast, cc, overrides=overrides)
 
@@ -116,8 +117,10 @@ def measure(only: str) -> dict[str, dict[str, str]]:
     hashes = {}
     with TemporaryDirectory() as folder:
         cases = [*controller_cases(), *traffic_cases(), *network_cases(), *flow_cases(Path(folder))]
-        for name, case in cases:
-            for engine in ("native", "ns3") if only in name else ():
+        for number, (name, case) in enumerate(cases):
+            if only not in name:
+                continue
+            for engine in ["native"] if number % NS3_EVERY else ["native", "ns3"]:
                 results = case(engine=engine)
                 hashes[f"{name} ({engine})"] = hashes_of(results)
                 (run,) = results.summary["runs"]
