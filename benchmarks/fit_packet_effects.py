@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from scipy.optimize import lsq_linear
 
 from testbed.engines.native import NativeLoop
-from testbed.plan.fast_forward import fast_forward
-from testbed.plan.streams import PACKET_EFFECTS
+from testbed.plan.fluid.choice import fast_forward
+from testbed.plan.fluid.streams import PACKET_EFFECTS
 from testbed.remedies.registry import load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
@@ -70,11 +70,11 @@ def delivered_bytes(setup: Setup, as_fluid: bool) -> list[int]:
     """By flow, in the measured time."""
     plan = plan_run(setup, setup.fabric)
     if as_fluid:
-        fast_forward(plan, (), is_forced=True)
+        fast_forward(plan, among_few_flows=True)
     driver, readings = Driver(plan, NativeLoop(), 0), []
     stretch = (100 / setup.fabric.links[0].rate_gbps) ** 0.5
     for time_ps in MEASURED_PS:
-        read = plan.world["qps"]["received_bytes"].copy
+        read = plan.world["qps"]["receiver"]["received_bytes"].copy
         driver.at(round(time_ps * stretch), lambda read=read: readings.append(read()))
     driver.run(lambda: len(readings) < len(MEASURED_PS))
     return (readings[1] - readings[0]).tolist()

@@ -5,12 +5,15 @@ from functools import cache
 
 import numpy as np
 
+from testbed.collectives.direct import DIRECT, direct_messages
+from testbed.collectives.messages import Message
+from testbed.collectives.operations import collective_messages
 from testbed.errors import ScenarioError
-from testbed.model.tables import INSTANT, JOB_END, PS_PER_S, RELEASE
-from testbed.plan.collectives import DIRECT, Message, collective_messages, direct_messages
+from testbed.model.jobs.tables import INSTANT, JOB_END, RELEASE
 from testbed.plan.graph import Block, Ids, TaskGraph, task_rows
 from testbed.plan.programs import Call, Program
 from testbed.scenario.jobs import Workload
+from testbed.units import PS_PER_MS
 from topologies.fabric import Fabric
 from traces.matching import Route, RouteCalls, calls_by_route, collective_mismatch
 
@@ -75,7 +78,7 @@ class JobGraph:
         graph, job = self._graph, self._job
         positions = np.arange(self.cycle)
         passes = -(-job.iterations // self.cycle) if job.spec.leaves else ENDLESS
-        start_ps = round(job.start_ms * PS_PER_S / 1000)
+        start_ps = round(job.start_ms * PS_PER_MS)
         release = self._add(RELEASE, duration_ps=passes, due_ps=start_ps, started=1)
         beyond_last = (
             (passes - 1) * self.cycle + positions >= job.iterations if job.spec.leaves else 0
@@ -121,7 +124,17 @@ class JobGraph:
                 f"{MAX_PAIRS:,} queue pairs; use fewer `ranks` or `qps_per_peer`"
             )
         servers = [self._servers[rank] for rank in members]
-        messages = collective_messages(op, root, sizes, splits, servers, self._job.spec)
+        spec = self._job.spec
+        messages = collective_messages(
+            op,
+            root,
+            sizes,
+            splits,
+            servers,
+            all_reduce=spec.all_reduce,
+            channels=spec.channels,
+            qps_per_peer=spec.qps_per_peer,
+        )
         ends = np.array([(m.src, m.dst) for m in messages], np.int64).reshape(-1, 2)
         return self._block(group, members, messages), ends.T
 

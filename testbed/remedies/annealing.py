@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ccalgos.mlcc import annealing_probability
-from testbed.model.tables import PS_PER_S, PS_PER_US
 from testbed.remedies.interface import JobsAlone, Remedy
 from testbed.simulation.driver import Driver
 from testbed.simulation.run import Setup
+from testbed.units import PS_PER_S, PS_PER_US
 
 
 class Annealing(Remedy):

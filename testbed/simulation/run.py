@@ -16,8 +16,8 @@ from testbed.engines.native import NativeLoop
 from testbed.engines.ns3 import Ns3Network, load_ns3
 from testbed.jit.controllers import hook_address
 from testbed.jit.longest_paths import load_walk
-from testbed.model.tables import FLUID, PS_PER_S, SERVER_LINK
-from testbed.plan.fast_forward import fast_forward
+from testbed.model.tables import FLUID, SERVER_LINK
+from testbed.plan.fluid.choice import fast_forward
 from testbed.plan.traffic import Paths, Tenant, flow_traffic, job_traffic
 from testbed.plan.world import Plan, build_plan
 from testbed.scenario.arms import Arm
@@ -31,6 +31,7 @@ from testbed.simulation.modes import Audit, Mode
 from testbed.simulation.pcap import Recorder
 from testbed.simulation.progress import ProgressMeter
 from testbed.simulation.sampling import Sampler
+from testbed.units import PS_PER_S
 from topologies.fabric import Fabric
 from topologies.flow_files import FlowRow
 
@@ -130,7 +131,7 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
         plan = plan_run(setup, fabric)
         held_back = None
         if setup.mode is not Mode.EXACT:
-            held_back = fast_forward(plan, tapped, setup.fluid_qps)
+            held_back = fast_forward(plan, tapped, {}, setup.mode is Mode.FAST_FORWARD)
         driver = Driver(plan, loop, len(setup.flows) or MAX_MESSAGE_ROWS)
         contention = Contention(driver)
         progress = ProgressMeter(driver, setup.hop_limit, setup.flows)
@@ -174,7 +175,7 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
 
 def _fluid_qps(plan: Plan) -> dict[str, frozenset[int]]:
     qps, tenants = plan.world["qps"], plan.traffic.tenants
-    by_job = np.split(qps["transport"], np.searchsorted(qps["job"], range(1, len(tenants))))
+    by_job = np.split(qps["carrier"], np.searchsorted(qps["job"], range(1, len(tenants))))
     return {
         tenant.name: frozenset(np.flatnonzero(own == FLUID).tolist())
         for tenant, own in zip(tenants, by_job, strict=True)
@@ -183,10 +184,10 @@ def _fluid_qps(plan: Plan) -> dict[str, frozenset[int]]:
 
 def _totals(plan: Plan, counters: pd.DataFrame) -> dict[str, Any]:
     run, qps = plan.world["run"], plan.world["qps"]
-    on_fabric = (qps["transport"] != SERVER_LINK) & (qps["received_bytes"] > 0)
+    on_fabric = (qps["carrier"] != SERVER_LINK) & (qps["receiver"]["received_bytes"] > 0)
     senders = {plan.traffic.graph.connections[qp].src_node for qp in np.flatnonzero(on_fabric)}
-    delivered_bytes = int(qps["received_bytes"][on_fabric].sum())
-    skipped_bytes = int(qps["received_bytes"][qps["transport"] == FLUID].sum())
+    delivered_bytes = int(qps["receiver"]["received_bytes"][on_fabric].sum())
+    skipped_bytes = int(qps["receiver"]["received_bytes"][qps["carrier"] == FLUID].sum())
     summed = ("drops", "ecn_marks", "pfc_pauses", "retransmitted_bytes")
     return {
         "data_packet_hops": int(run["data_packet_hops"]),

@@ -3,12 +3,12 @@
 import math
 
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.control import catch_up
 from testbed.model.events import TICK, set_timer
+from testbed.model.fabric.link import count_data
 from testbed.model.fluid.packet_effects import bunching, wait_variance
 from testbed.model.fluid.sending import paced_speed
 from testbed.model.fluid.tables import REVIEW_TICKS, Stream
-from testbed.model.link import count_data
+from testbed.model.host.controller import catch_up
 from testbed.model.tables import NONE, World
 
 
@@ -114,7 +114,7 @@ def wake_stream(w: World, stream_id: int, posted_before: int) -> None:
             stream.start_ps = min(now_ps, stream.end_ps - 1)
     elif posted_before - paced_speed(stream, qp) * (now_ps - stream.late_ps) < stream.late_from:
         stream.late_from, stream.late_ps = posted_before, now_ps
-    whole_packets = (qp.posted_bytes - 1 - int(stream.last_packet)) // w.run.payload_bytes
+    whole_packets = (qp.sender.posted_bytes - 1 - int(stream.last_packet)) // w.run.payload_bytes
     stream.last_packet += whole_packets * w.run.payload_bytes
 
 
@@ -131,7 +131,7 @@ def _count(w: World, stream: Stream) -> None:
                 count_data(w.hops[hop.hop], w.ports[hop.port], qp.job, wire_bytes)
             w.fluid_ports[hop.port].data_load += load - stream.data_load
             w.fluid_ports[hop.port].sent_bytes += wire_bytes
-    ack_bytes = int(payload_bytes * w.controls[qp.control].ack_bytes / w.run.payload_bytes)
+    ack_bytes = int(payload_bytes * w.controllers[qp.controller].ack_bytes / w.run.payload_bytes)
     ack_load = ack_bytes / REVIEW_TICKS
     hop_id = qp.ack_hop
     while hop_id != NONE:

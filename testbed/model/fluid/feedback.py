@@ -9,13 +9,15 @@ import math
 from ccalgos import batches
 from testbed.jit.compiler import compiled, inlined
 from testbed.jit.controllers import make_jitable
-from testbed.model.control import blank_feedback, catch_up, deliver_feedback
 from testbed.model.fluid.departures import between, departure_row, position_at
 from testbed.model.fluid.packet_effects import noise
 from testbed.model.fluid.sending import paced_speed, repace, send_until, window_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, Departure, Stream
+from testbed.model.host.cnp import cnp_time_ps, note_cnp_sent
+from testbed.model.host.controller import blank_feedback, catch_up, deliver_feedback
 from testbed.model.randomness import uniform
-from testbed.model.tables import NEVER, PS_PER_US, QueuePair, World
+from testbed.model.tables import NEVER, QueuePair, World
+from testbed.units import PS_PER_US
 
 STEADY_CHANGE = 0.002  # of the rate and window, in one call
 
@@ -29,10 +31,12 @@ def _note_sent(w: World, stream: Stream, qp: QueuePair, at_ps: float) -> None:
     if at_ps > stream.clock_ps:
         sent = min(
             sent + paced_speed(stream, qp) * (at_ps - stream.clock_ps),
-            stream.heard - w.run.payload_bytes + window_bytes(w, qp),
+            stream.heard - w.run.payload_bytes + window_bytes(qp),
         )
     packets = math.ceil((sent - stream.heard - CRUMB_BYTES) / w.run.payload_bytes)
-    sent_bytes = min(qp.posted_bytes, int(stream.heard) + max(0, packets) * w.run.payload_bytes)
+    sent_bytes = min(
+        qp.sender.posted_bytes, int(stream.heard) + max(0, packets) * w.run.payload_bytes
+    )
     qp.flow.sent_bytes = max(qp.flow.sent_bytes, sent_bytes)
 
 
@@ -77,10 +81,10 @@ def _report(w: World, stream: Stream, qp: QueuePair) -> None:
 
 @compiled
 def _receive_cnp(w: World, stream: Stream, qp: QueuePair, acked: float) -> None:
-    at_ps = max(qp.cnp_due_ps, qp.last_feedback_ps)
+    at_ps = max(qp.cnp.due_ps, qp.last_feedback_ps)
     send_until(w, stream, qp, float(at_ps), acked)
     _note_sent(w, stream, qp, float(at_ps))
-    qp.next_cnp_ps, qp.cnp_due_ps = at_ps + w.controls[qp.control].cnp_interval_ps, NEVER
+    note_cnp_sent(w, qp, at_ps)
     blank_feedback(w)
     w.feedback.cnps = 1
     speed = paced_speed(stream, qp)
@@ -92,18 +96,18 @@ def _receive_cnp(w: World, stream: Stream, qp: QueuePair, acked: float) -> None:
 @inlined
 def _mark(w: World, stream: Stream, qp: QueuePair, at_ps: float) -> None:
     stream.marks += 1
-    qp.marks += 1
+    qp.counters.marks += 1
     w.ports[stream.marking_port].marks += 1
     stream.mark_random += 1
     stream.hazard_to_mark = -math.log(1.0 - uniform(0, stream.mark_random))
-    if w.controls[qp.control].cnp and qp.cnp_due_ps == NEVER:
-        qp.cnp_due_ps = max(int(at_ps), qp.next_cnp_ps)
+    if w.controllers[qp.controller].cnp and qp.cnp.due_ps == NEVER:
+        qp.cnp.due_ps = cnp_time_ps(qp, int(at_ps))
 
 
 @inlined
 def _is_calm(w: World, stream: Stream, qp: QueuePair, departure: Departure) -> bool:
     """Whether its ACKs are all alike, with as much in flight at each."""
-    if qp.posted_bytes - stream.sent_before < stream.speed * w.fluid.tick_ps:
+    if qp.sender.posted_bytes - stream.sent_before < stream.speed * w.fluid.tick_ps:
         return False
     signals = departure.start_wait_ps + departure.end_wait_ps + departure.mark_hazard
     return signals == 0 and (stream.alone or not stream.telemetry)
@@ -145,16 +149,19 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
         share = max(0.0, position - departure.start) * per_byte
         at_ps = first_ps + share * span_ps
         if is_marked:
-            if qp.cnp_due_ps <= at_ps:
+            if qp.cnp.due_ps <= at_ps:
                 _receive_cnp(
-                    w, stream, qp, position_at(departure, qp.cnp_due_ps - stream.round_trip_ps)
+                    w, stream, qp, position_at(departure, qp.cnp.due_ps - stream.round_trip_ps)
                 )
             _mark(w, stream, qp, at_ps)
-        if qp.cnp_due_ps <= at_ps:
+        if qp.cnp.due_ps <= at_ps:
             _receive_cnp(
-                w, stream, qp, position_at(departure, qp.cnp_due_ps - stream.round_trip_ps)
+                w, stream, qp, position_at(departure, qp.cnp.due_ps - stream.round_trip_ps)
             )
-        stream.heard, stream.heard_ps = min(position + payload, float(qp.posted_bytes)), at_ps
+        stream.heard, stream.heard_ps = (
+            min(position + payload, float(qp.sender.posted_bytes)),
+            at_ps,
+        )
         stream.heard_wait_ps = between(departure.start_wait_ps, departure.end_wait_ps, share)
         if stream.telemetry:
             stream.heard_count_ticks = between(
@@ -163,9 +170,9 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
             stream.heard_queue_ticks = between(
                 departure.start_queue_ticks, departure.end_queue_ticks, share
             )
-        is_last = stream.heard >= min(reached - CRUMB_BYTES, float(qp.posted_bytes))
+        is_last = stream.heard >= min(reached - CRUMB_BYTES, float(qp.sender.posted_bytes))
         is_overdue = at_ps >= stream.quiet_until_ps
-        if must_report or stream.heard >= qp.posted_bytes or (is_last and is_overdue):
+        if must_report or stream.heard >= qp.sender.posted_bytes or (is_last and is_overdue):
             # What a controller does a little at each ACK is taken as done halfway through them.
             is_gradual = stream.telemetry or not must_report
             early_ps = is_gradual * max(0.0, at_ps - stream.clock_ps) / 2
@@ -185,7 +192,7 @@ def foreseen_acks(w: World, stream: Stream, qp: QueuePair) -> float:
     unknown_ps = w.run.now_ps - stream.round_trip_ps - stream.start_ps
     if unknown_ps <= 0:
         return 0.0
-    return window_bytes(w, qp) * unknown_ps / (stream.round_trip_ps + stream.earlier_wait_ps)
+    return window_bytes(qp) * unknown_ps / (stream.round_trip_ps + stream.earlier_wait_ps)
 
 
 @inlined
@@ -201,7 +208,7 @@ def hear_and_send(w: World, stream: Stream) -> None:
             break
         stream.departures_heard += 1
     heard_ps = until_ps + stream.round_trip_ps
-    if qp.cnp_due_ps <= heard_ps:
+    if qp.cnp.due_ps <= heard_ps:
         _receive_cnp(w, stream, qp, acked)
     send_until(w, stream, qp, float(w.run.now_ps), acked + foreseen_acks(w, stream, qp))
     # A NIC runs a timer that is due when it next sends a packet.

@@ -13,13 +13,13 @@ from testbed.model.tables import World
 def _demand(w: World, stream: Stream) -> float:
     """What it would send in this tick at its present rate and window."""
     qp = w.qps[stream.qp]
-    if stream.sent >= qp.posted_bytes:
+    if stream.sent >= qp.sender.posted_bytes:
         return 0.0
     end = stream.sent + paced_speed(stream, qp) * max(0.0, w.run.now_ps - stream.clock_ps)
     if qp.flow.window_bytes < end - stream.heard + w.run.payload_bytes:
         acked = departed_by(w, stream, qp, heard_until_ps(w, stream))
-        end = min(end, acked + foreseen_acks(w, stream, qp) + window_bytes(w, qp))
-    end = qp.posted_bytes if end > stream.last_packet else end
+        end = min(end, acked + foreseen_acks(w, stream, qp) + window_bytes(qp))
+    end = qp.sender.posted_bytes if end > stream.last_packet else end
     return max(0.0, end - stream.sent) * stream.wire_factor
 
 
@@ -50,7 +50,7 @@ def share_nic(w: World, port_id: int) -> None:
         stream = w.streams[w.live_hops[index].stream]
         stream.moving = _demand(w, stream)
         demand += stream.moving
-        if stream.sent < w.qps[stream.qp].posted_bytes:
+        if stream.sent < w.qps[stream.qp].sender.posted_bytes:
             senders += 1
             from_ps = min(from_ps, stream.start_ps)
     capacity = data_capacity(w, w.ports[port_id], fluid, from_ps, demand)

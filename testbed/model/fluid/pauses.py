@@ -1,10 +1,12 @@
 """What a port may send in a tick: its rate, less ACKs and packets, and less PFC's pauses."""
 
 from testbed.jit.compiler import compiled, inlined
+from testbed.model.fabric.buffer import pfc_threshold_bytes
+from testbed.model.fabric.tables import Port
 from testbed.model.fluid.packet_effects import UNIFORM_WIDTH, noise
 from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
-from testbed.model.tables import Port, World
+from testbed.model.tables import World
+from testbed.units import PS_PER_BYTE_AT_1_GBPS
 
 PFC_GAIN = 0.5  # of the distance to the threshold, per tick; ports share it, so 1 would overshoot
 
@@ -13,7 +15,7 @@ PFC_GAIN = 0.5  # of the distance to the threshold, per tick; ports share it, so
 def pause_threshold_bytes(w: World, port: Port) -> float:
     switch = w.switches[port.far_switch]
     free = switch.shared_free_bytes - switch.fluid_bytes
-    return w.run.reserve_bytes + (int(free) >> port.threshold_shift)
+    return w.run.reserve_bytes + pfc_threshold_bytes(int(free), port.threshold_shift)
 
 
 @inlined
@@ -31,7 +33,7 @@ def _count_pauses(w: World, port: Port, fluid: FluidPort, open_share: float) -> 
     port.pauses += whole
     port.paused_ps += int((1 - open_share) * w.fluid.tick_ps)
     user = w.live_hops[fluid.first_hop + w.fluid.ticks % fluid.live_hops]
-    w.qps[w.streams[user.stream].qp].pauses += whole
+    w.qps[w.streams[user.stream].qp].counters.pauses += whole
 
 
 @inlined

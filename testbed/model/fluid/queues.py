@@ -3,12 +3,12 @@
 import math
 
 from testbed.jit.compiler import compiled, inlined
+from testbed.model.fabric.link import port_uniform
+from testbed.model.fabric.signals import mark_probability
 from testbed.model.fluid.departures import between
 from testbed.model.fluid.pauses import data_capacity, pause_threshold_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, QUEUE_SLICES, StreamHop
 from testbed.model.fluid.telemetry import stamp_streams
-from testbed.model.randomness import port_uniform
-from testbed.model.switch import marking
 from testbed.model.tables import World
 
 SURE_MARK_HAZARD = 50.0
@@ -93,7 +93,7 @@ def _pass_queue(
     marking_bytes = max(before, after) * port.ecn_scale
     if marking_bytes > w.run.lowest_kmin_bytes:
         marking_bytes = between(before, after, port_uniform(port)) * port.ecn_scale
-    control, hazard, backlog = -1, 0.0, 0.0
+    controller, hazard, backlog = -1, 0.0, 0.0
     for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
         hop = w.stream_hops[w.live_hops[index].stream_hop]
         stream, ring = w.streams[hop.stream], w.live_hops[index].stream_hop * QUEUE_SLICES
@@ -135,9 +135,9 @@ def _pass_queue(
         stream.moving = leaving
         stream.mark_hazard = marked / leaving if marked > 0 else 0.0
         if marking_bytes > w.run.lowest_kmin_bytes:
-            if stream.control != control:
-                control = stream.control
-                hazard = _hazard(marking(marking_bytes, w.controls[control]))
+            if stream.controller != controller:
+                controller = stream.controller
+                hazard = _hazard(mark_probability(marking_bytes, w.controllers[controller].marking))
             if hazard > stream.mark_hazard:
                 stream.marking_port = port_id
             stream.mark_hazard += hazard

@@ -1,13 +1,13 @@
 """A stream's sender: pacing and the window, between two changes of either."""
 
-import math
-
 from testbed.jit.compiler import inlined
 from testbed.model.fluid.tables import Stream
-from testbed.model.nic import PS_PER_BYTE_AT_1_GBPS
 from testbed.model.tables import QueuePair, World
+from testbed.model.transport.window import most_in_flight_bytes
+from testbed.units import PS_PER_BYTE_AT_1_GBPS
 
-SLIGHT_CHANGE = 0.01
+SLIGHT_CHANGE = 0.01  # of a rate, which moves a packet too little to matter
+UNLIMITED_BYTES = 1e15
 
 
 @inlined
@@ -18,18 +18,17 @@ def paced_speed(stream: Stream, qp: QueuePair) -> float:
 
 
 @inlined
-def window_bytes(w: World, qp: QueuePair) -> float:
-    """A packet may leave while any of the window is free, so it holds whole packets."""
-    if qp.flow.window_bytes > 1e15:
-        return 1e15
-    return float(math.ceil(qp.flow.window_bytes / w.run.payload_bytes) * w.run.payload_bytes)
+def window_bytes(qp: QueuePair) -> float:
+    return (
+        UNLIMITED_BYTES if qp.flow.window_bytes > UNLIMITED_BYTES else most_in_flight_bytes(qp.flow)
+    )
 
 
 @inlined
 def repace(w: World, stream: Stream, qp: QueuePair, old_speed: float) -> None:
     """A NIC times the next packet from the last one's start, so a new rate counts from there."""
     speed = paced_speed(stream, qp)
-    if abs(speed - old_speed) < SLIGHT_CHANGE * speed or stream.sent >= qp.posted_bytes:
+    if abs(speed - old_speed) < SLIGHT_CHANGE * speed or stream.sent >= qp.sender.posted_bytes:
         return
     begun = (stream.sent - stream.heard) % w.run.payload_bytes
     stream.clock_ps += max(begun / speed - begun / old_speed, (begun - w.run.payload_bytes) / speed)
@@ -39,11 +38,11 @@ def repace(w: World, stream: Stream, qp: QueuePair, old_speed: float) -> None:
 def send_until(w: World, stream: Stream, qp: QueuePair, until_ps: float, acked: float) -> None:
     """`acked` is the position whose ACK reaches the sender at that time."""
     from_ps, start = stream.clock_ps, stream.sent
-    if until_ps <= from_ps or start >= qp.posted_bytes:
+    if until_ps <= from_ps or start >= qp.sender.posted_bytes:
         return
     speed = paced_speed(stream, qp)
     posted_by_now = stream.late_from + speed * max(0.0, until_ps - stream.late_ps)
-    end = min(start + speed * (until_ps - from_ps), posted_by_now, acked + window_bytes(w, qp))
+    end = min(start + speed * (until_ps - from_ps), posted_by_now, acked + window_bytes(qp))
     stream.clock_ps, stream.speed = until_ps, speed
     last = max(start, stream.last_packet)
     if end > last or start > stream.last_packet:
@@ -52,7 +51,7 @@ def send_until(w: World, stream: Stream, qp: QueuePair, until_ps: float, acked: 
         if last > start:
             last_ps += (until_ps - from_ps) * (last - start) / (end - start)
         end = last + stream.top_speed * (until_ps - last_ps)
-        if min(end, stream.send_limit) >= qp.posted_bytes:
-            stream.end_ps = last_ps + (qp.posted_bytes - last) / stream.top_speed
-            stream.clock_ps = last_ps + (qp.posted_bytes - last) / speed
-    stream.sent = max(start, min(end, stream.send_limit, float(qp.posted_bytes)))
+        if min(end, stream.send_limit) >= qp.sender.posted_bytes:
+            stream.end_ps = last_ps + (qp.sender.posted_bytes - last) / stream.top_speed
+            stream.clock_ps = last_ps + (qp.sender.posted_bytes - last) / speed
+    stream.sent = max(start, min(end, stream.send_limit, float(qp.sender.posted_bytes)))

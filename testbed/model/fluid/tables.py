@@ -70,6 +70,7 @@ class Stream:
     # Out of the fabric.
     departed: float  # a position
     departures: int  # written so far
+    arrival_ps: int  # of the next milestone, if that has left the fabric; else NEVER
     earlier_wait_ps: float
     earlier_queue_ticks: float
     link_count_ticks: float  # INT's running total at the busiest hop, in ticks at its rate
@@ -105,7 +106,7 @@ class Stream:
     mark_random: int
     phase_random: int
     qp: Int32
-    control: Int32
+    controller: Int32
     first_hop: Int32
     hops: Int32
     marking_port: Int32

@@ -2,9 +2,8 @@
 
 import math
 
-from numba.cpython.unsafe.numbers import trailing_zeros
-
 from testbed.jit.compiler import compiled, inlined
+from testbed.jit.numba_internals import trailing_zeros
 from testbed.model.fluid.activity import relist, review, schedule_tick
 from testbed.model.fluid.delivery import deliver
 from testbed.model.fluid.departures import departure_row
@@ -59,8 +58,12 @@ def _finish(w: World, stream_id: int) -> None:
     if stream.is_near_pfc_threshold and not stream.queues_everywhere:
         stream.queues_everywhere = True
         relist(w, stream)
-    is_heard = stream.departures_heard == stream.departures and qp.cnp_due_ps == NEVER
-    stream.busy = stream.departed < qp.posted_bytes or stream.sent < qp.posted_bytes or not is_heard
+    is_heard = stream.departures_heard == stream.departures and qp.cnp.due_ps == NEVER
+    stream.busy = (
+        stream.departed < qp.sender.posted_bytes
+        or stream.sent < qp.sender.posted_bytes
+        or not is_heard
+    )
     _begin(w, stream)
 
 
@@ -99,7 +102,7 @@ def on_tick(w: World) -> None:
     for index in range(fluid.live_streams):
         stream = w.streams[w.live_streams[index]]
         qp = w.qps[stream.qp]
-        if qp.next_milestone <= stream.departed:
+        if qp.messages.next_milestone <= stream.departed:
             deliver(w, w.live_streams[index])
         else:
-            qp.received_bytes = int(stream.departed)
+            qp.receiver.received_bytes = int(stream.departed)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pandas as pd
 
-from testbed.model.tables import PS_PER_S
 from testbed.plan.traffic import Tenant
 from testbed.remedies.cassini.profiles import profiling_run, read_profiles, score_table, shift_table
 from testbed.remedies.cassini.shifts import SLOT_TOLERANCE, choose_slots
 from testbed.remedies.interface import JobsAlone, Remedy
 from testbed.simulation.run import Outcome, Setup
+from testbed.units import PS_PER_S
 
 
 class Cassini(Remedy):

@@ -1,0 +1,127 @@
+"""How much of a job's time is spent waiting out latencies, and so how short a tick must be."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from testbed.jit.longest_paths import longest_paths
+from testbed.model.tables import SERVER_LINK
+from testbed.plan.world import Plan
+from testbed.units import PS_PER_BYTE_AT_1_GBPS, PS_PER_S, PS_PER_US, bytes_in, seconds_to_send
+
+TIMING_SHARE = 0.005  # of an iteration, that late notice of its messages may add
+TICKS_PER_PHASE_GAP = 3  # MLCC must be able to tell a phase's end from the time between two batches
+LEAST_TICK_PACKETS = 2  # below this, packets would be the faster
+MOST_TICKS_PER_RTT = 8
+
+
+def longest_rtt_ps(plan: Plan) -> int:
+    return max(1, round(plan.world["qps"]["flow"]["max_base_rtt_us"][0] * PS_PER_US))
+
+
+def phase_gap_ps(plan: Plan) -> NDArray[np.float64]:
+    """Per queue pair, the silence that MLCC would take for the end of a phase."""
+    setups = plan.world["controllers"]
+    infers_phases = setups["uses_mlcc"] & ~setups["mlcc"]["oracle"]
+    gaps_ps = np.where(infers_phases, setups["mlcc"]["phase_gap_us"] * PS_PER_US, np.inf)
+    return gaps_ps[plan.world["qps"]["controller"]]
+
+
+def one_way_ps(plan: Plan) -> NDArray[Any]:
+    """Per queue pair, from its NIC's sending a message's last byte to that byte's arrival."""
+    world, paths = plan.world, plan.routes.paths
+    owners = np.repeat(list(paths), [len(data) for data, _ in paths.values()])
+    ports = np.array([port for data, _ in paths.values() for port in data])
+    header_bytes = world["controllers"]["header_bytes"][world["qps"]["controller"][owners]]
+    sending_ps = (plan.settings.network.payload_bytes + header_bytes) * PS_PER_BYTE_AT_1_GBPS
+    from_switch = ~plan.fabric.is_endpoint[plan.fabric.port_node[ports]]
+    hop_ps = from_switch * sending_ps / world["ports"]["rate_gbps"][ports]
+    return np.bincount(owners, hop_ps + world["ports"]["delay_ps"][ports], len(world["qps"]))
+
+
+class TickNeeds:
+    """The tick that each queue pair needs.
+
+    A message on a path shorter than a tick can arrive before the tick ends and is worked out.
+    Whatever waits for it then starts late.
+    """
+
+    def __init__(self, plan: Plan, counted: NDArray[np.bool_]) -> None:
+        rtt_ps, rates_gbps = longest_rtt_ps(plan), plan.world["qps"]["flow"]["line_rate_gbps"]
+        waits = waits_per_second(plan, counted, bytes_in(rtt_ps, rates_gbps))
+        allowed_late_ps = TIMING_SHARE * PS_PER_S / np.maximum(waits, 1e-9)
+        for_latency_ps = one_way_ps(plan) + 2 * allowed_late_ps
+        longest_ps = np.minimum(for_latency_ps, phase_gap_ps(plan) / TICKS_PER_PHASE_GAP)
+        self._rtt_ps, self._parts = rtt_ps, np.ceil(rtt_ps / np.minimum(rtt_ps, longest_ps))
+        tick_packets = (
+            bytes_in(rtt_ps / self._parts, rates_gbps) / plan.settings.network.payload_bytes
+        )
+        is_too_short = (self._parts > MOST_TICKS_PER_RTT) | (tick_packets < LEAST_TICK_PACKETS)
+        self.too_short: NDArray[np.bool_] = is_too_short & (self._parts > 1)
+
+    def tick_ps(self, chosen: NDArray[np.intp]) -> int:
+        """The fabric's longest round trip, or the largest whole part of it that suits all these."""
+        return max(1, round(self._rtt_ps / self._parts[chosen].max()))
+
+
+def per_second(plan: Plan, amounts: NDArray[Any]) -> NDArray[np.float64]:
+    """From an amount per transfer to each queue pair's, per second of its job running alone."""
+    qps, transfers = plan.world["qps"], plan.world["transfers"]
+    return np.bincount(transfers["qp"], amounts, len(qps)) / _pass_s(plan)
+
+
+def waits_per_second(
+    plan: Plan, counted: NDArray[np.bool_], rtt_bytes: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Per counted queue pair, the latencies in a row: its own, or along its job's longest chain."""
+    world = plan.world
+    steps = _exposed_steps(plan, rtt_bytes) * counted[world["transfers"]["qp"]]
+    if not steps.any():
+        return np.zeros(len(counted))
+    chains = _longest_chains(plan, steps)[world["qps"]["job"]] / _pass_s(plan)
+    return np.maximum(per_second(plan, steps), chains) * counted
+
+
+def _pass_s(plan: Plan) -> NDArray[np.float64]:
+    """Per queue pair, one pass through its job's trace."""
+    world = plan.world
+    qps, transfers = world["qps"], world["transfers"]
+    pass_s = (plan.iteration_s() * world["jobs"]["cycle"])[qps["job"]]
+    flows = transfers[transfers["until_acked"]]  # each is judged by its own time
+    pass_s[flows["qp"]] = seconds_to_send(
+        flows["size_bytes"], qps["flow"]["line_rate_gbps"][flows["qp"]]
+    )
+    return np.maximum(pass_s, 1 / PS_PER_S)
+
+
+def _exposed_steps(plan: Plan, rtt_bytes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Per transfer, how often it waits out a latency: once, or for each step of a tight ring."""
+    world = plan.world
+    transfers = world["transfers"]
+    lead_bytes = transfers["lead_bytes"].copy()
+    fed = np.flatnonzero(transfers["feeders"])
+    feeders = transfers[world["feeds"][transfers["first_feeder"][fed]]]
+    through_server = world["qps"]["carrier"][feeders["qp"]] == SERVER_LINK
+    lead_bytes[fed] += feeders["lead_bytes"] * through_server
+    is_tight = lead_bytes - transfers["slice_bytes"] < 2 * rtt_bytes[transfers["qp"]]
+    ring_steps = transfers["size_bytes"] / np.maximum(1, lead_bytes)
+    return np.where(is_tight & (lead_bytes > 0), ring_steps, 1)
+
+
+def _longest_chains(plan: Plan, steps: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Per job, the most steps that follow one another in a pass, as in a broadcast or pipeline."""
+    world = plan.world
+    tasks, edges, transfers = world["tasks"], world["edges"], world["transfers"]
+    waiting = np.repeat(np.arange(len(tasks)), tasks["inputs"] + tasks["watched"])
+    fed = np.repeat(np.arange(len(transfers)), transfers["feeders"])
+    feeders = world["feeds"][: len(fed)]
+    same_pass, no_lead = edges["tokens"] == 0, transfers["lead_bytes"][fed] == 0
+    lengths = longest_paths(
+        np.append(edges["source"][same_pass], transfers["task"][feeders[no_lead]]),
+        np.append(waiting[same_pass], transfers["task"][fed[no_lead]]),
+        np.bincount(transfers["task"], steps, len(tasks)),
+    )
+    longest = np.zeros(len(world["jobs"]))
+    np.maximum.at(longest, tasks["job"], lengths)
+    return longest

@@ -1,0 +1,148 @@
+"""The tables of the queue pairs that are fast-forwarded."""
+
+import graphlib
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ccalgos.batch_trial import takes_batches
+from testbed.model.fluid.tables import QUEUE_SLICES
+from testbed.model.tables import FLUID, NEVER, NONE
+from testbed.plan.fluid.latency import longest_rtt_ps, one_way_ps, phase_gap_ps
+from testbed.plan.ports import set_rate
+from testbed.plan.world import Plan
+from testbed.units import PS_PER_BYTE_AT_1_GBPS, bytes_in
+
+QUIET_ROUND_TRIPS = 16  # a controller at rest on a calm path is called this seldom
+# From benchmarks/fit_packet_effects.py.
+PACKET_EFFECTS = {
+    "queue_packets": 0.5,
+    "queue_growth": 0.52,
+    "queue_noise": 0.35,
+    "drift_packets": 260.0,
+    "dip_depth": 0.94,
+    "dip_root_depth": 0.048,
+}
+
+
+def write_streams(
+    plan: Plan, chosen: NDArray[Any], tick_ps: int, carries_packets: NDArray[np.bool_]
+) -> None:
+    """Raises `graphlib.CycleError`, having changed nothing, if ports feed each other in a ring."""
+    world, qps = plan.world, plan.world["qps"]
+    paths = [plan.routes.paths[qp][0] for qp in chosen]
+    _write_port_order(plan, paths)
+    fluid = world["fluid"]
+    fluid["tick_ps"], fluid["ticks_per_ps"] = tick_ps, 1 / tick_ps
+    fluid["ticks_per_rtt"] = longest_rtt_ps(plan) / tick_ps
+    for name, size in PACKET_EFFECTS.items():
+        fluid["effects"][name] = size
+    qps["carrier"][chosen], qps["stream"][chosen] = FLUID, np.arange(len(chosen))
+
+    own, lengths = qps[chosen], np.array(list(map(len, paths)))
+    controls = world["controllers"][own["controller"]]
+    streams = world.allocate("streams", len(chosen))
+    streams["qp"], streams["controller"] = chosen, own["controller"]
+    streams["hops"], streams["first_hop"] = lengths, lengths.cumsum() - lengths
+    streams["telemetry"] = controls["telemetry"]
+    streams["wire_factor"] = 1 + controls["header_bytes"] / plan.settings.network.payload_bytes
+    streams["payload_share"] = 1 / streams["wire_factor"]
+    streams["line_bytes"] = bytes_in(tick_ps, own["flow"]["line_rate_gbps"])
+    streams["late_from"], streams["arrival_ps"] = np.inf, NEVER
+    _write_listening(plan, own)
+
+    hops = world.allocate("stream_hops", int(lengths.sum()))
+    hops["stream"] = np.repeat(np.arange(len(chosen)), lengths)
+    hops["port"] = np.concatenate(paths)
+    hops["ingress"] = np.concatenate([[NONE, *path[:-1]] for path in paths])
+    hops["hop"] = (own["data_hop"] - streams["first_hop"])[hops["stream"]] + np.arange(len(hops))
+    world["hop_order"] = np.argsort(hops["port"], kind="stable")
+    world.allocate("slice_shares", len(hops) * QUEUE_SLICES)
+    world.allocate("live_streams", len(streams))
+    world.allocate("live_hops", len(hops))
+    _write_delays(plan, controls)
+    _write_fluid_ports(plan)
+    world["fluid_ports"]["can_queue_alone"] |= carries_packets
+    _write_phase_keys(plan, own["job"])
+
+
+def _write_phase_keys(plan: Plan, jobs: NDArray[Any]) -> None:
+    """Packets' phases are not random: streams in mirror-image places, as on a dumbbell, stay alike.
+
+    So the noise that stands for them is keyed by a stream's place among the users of each port.
+    """
+    world = plan.world
+    streams, hops, order = world["streams"], world["stream_hops"], world["hop_order"]
+    places = np.empty(len(hops), np.int64)
+    places[order] = np.arange(len(hops)) - world["fluid_ports"]["first_hop"][hops["port"][order]]
+    steps = np.arange(len(hops)) - streams["first_hop"][hops["stream"]]
+    weights = np.random.default_rng(0).integers(1 << 62, size=steps.max() + 1)
+    signature = np.add.reduceat((1 + places) * weights[steps], streams["first_hop"])
+    streams["phase_random"] = (world["jobs"]["seed"][jobs] ^ signature) >> 1
+
+
+def _write_port_order(plan: Plan, paths: list[list[int]]) -> None:
+    """The NICs, padded to whole words of bits, then each switch port after those that feed it."""
+    world, order = plan.world, graphlib.TopologicalSorter[int]()
+    for earlier, later in (pair for path in paths for pair in pairwise([NONE, *path[1:]])):
+        order.add(later, earlier)
+    in_switches, nics = list(order.static_order())[1:], sorted({path[0] for path in paths})
+    nic_words = world["fluid"]["nic_words"] = math.ceil(len(nics) / 64)
+    places = np.append(np.arange(len(nics)), 64 * nic_words + np.arange(len(in_switches)))
+    world["fluid_ports"]["place"][nics + in_switches] = places
+    world.allocate("port_order", 64 * nic_words + len(in_switches))[places] = nics + in_switches
+    world["fluid"]["port_words"] = len(world.allocate("live_ports", places[-1] // 64 + 1))
+
+
+def _write_listening(plan: Plan, own: NDArray[Any]) -> None:
+    """How each stream's controller is to be told of its ACKs."""
+    world, controllers = plan.world, [tenant.controller for tenant in plan.traffic.tenants]
+    streams = world["streams"]
+    streams["hears_each_mark"] = np.array([c.signals.ecn_echo for c in controllers])[own["job"]]
+    streams["hears_each_ack"] = ~np.array(list(map(takes_batches, controllers)))[own["job"]]
+    longest_ps = QUIET_ROUND_TRIPS * longest_rtt_ps(plan)
+    longest_ps = np.minimum(longest_ps, phase_gap_ps(plan)[streams["qp"]] / 2)
+    streams["longest_quiet_ps"] = np.where(streams["hears_each_ack"], 0, longest_ps)
+    # Keyed by job, so that a job that shares nothing draws the same marks as it does alone.
+    for job in np.unique(own["job"]):
+        random, of_job = np.random.default_rng(world["jobs"]["seed"][job]), own["job"] == job
+        streams["mark_random"][of_job] = random.integers(1 << 62, size=of_job.sum())
+        streams["hazard_to_mark"][of_job] = random.exponential(size=of_job.sum())
+
+
+def _write_delays(plan: Plan, controls: NDArray[Any]) -> None:
+    world = plan.world
+    streams, hops = world["streams"], world["stream_hops"]
+    ports = world["ports"][hops["port"]]
+    delay_ps = np.bincount(hops["stream"], ports["delay_ps"])
+    byte_ps = np.bincount(hops["stream"], PS_PER_BYTE_AT_1_GBPS / ports["rate_gbps"])
+    packet_bytes = plan.settings.network.payload_bytes + controls["header_bytes"]
+    round_trip_ps = 2 * delay_ps + byte_ps * (packet_bytes + controls["ack_bytes"])
+    streams["round_trip_ps"] = streams["idle_round_trip_ps"] = round_trip_ps
+    streams["one_way_ps"] = one_way_ps(plan)[streams["qp"]]
+    # Waits for packets under way can lengthen a round trip by this much at most.
+    bunched = np.sqrt(np.bincount(hops["port"]).max())
+    ticks = (round_trip_ps + (1 + bunched / 2) * byte_ps * packet_bytes).max() / world["fluid"][
+        "tick_ps"
+    ]
+    kept = world["fluid"]["departures_kept"] = 1 << math.ceil(math.log2(math.ceil(ticks) + 1))
+    world.allocate("departures", len(streams) * kept)
+
+
+def _write_fluid_ports(plan: Plan) -> None:
+    world = plan.world
+    fluid_ports, hops = world["fluid_ports"], world["stream_hops"]
+    set_rate(world, slice(None), world["ports"]["rate_gbps"])
+    fluid_ports["on_nic"] = plan.fabric.is_endpoint[plan.fabric.port_node]
+    fluid_ports["hops"] = np.bincount(hops["port"], minlength=len(fluid_ports))
+    fluid_ports["first_hop"] = fluid_ports["hops"].cumsum() - fluid_ports["hops"]
+    capacity = fluid_ports["capacity"][hops["port"]]
+    fastest = np.maximum.reduceat(capacity, world["streams"]["first_hop"])[hops["stream"]]
+    is_slower = (capacity < fastest) & (hops["ingress"] != NONE)
+    fluid_ports["can_queue_alone"][hops["port"][is_slower]] = True
+    for event in plan.settings.link_events:
+        fluid_ports["can_queue_alone"][plan.fabric.find_ports(event.link)] = True
+    world.allocate("queue_slices", len(fluid_ports) * QUEUE_SLICES)
