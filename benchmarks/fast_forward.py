@@ -23,7 +23,8 @@ from testbed.experiments.comparison import DEFAULT_CONTROLLERS
 from testbed.remedies.registry import load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
-from testbed.simulation.run import Setup, simulate
+from testbed.simulation.run import simulate
+from testbed.simulation.setup import Setup
 
 BOUNDS = {"mean": 0.02, "p99": 0.05}
 SLICE_SHARE = 0.04  # of a run, which is more than an exact slice reaches

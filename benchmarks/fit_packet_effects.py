@@ -25,7 +25,7 @@ from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
 from testbed.simulation.driver import Driver
 from testbed.simulation.modes import Mode
-from testbed.simulation.run import Setup, plan_run
+from testbed.simulation.setup import Setup, plan_run
 
 ENDLESS = {"compute_ms": 0.01, "size_mb": 1e5}
 MEASURED_PS = (4 * 10**9, 16 * 10**9)  # at 100 Gb/s; slower links get longer

@@ -24,7 +24,8 @@ from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.schema import Scenario
 from testbed.simulation.modes import asked_mode
-from testbed.simulation.run import Outcome, Setup, simulate
+from testbed.simulation.run import simulate
+from testbed.simulation.setup import Outcome, Setup
 
 Row = dict[str, Any]
 Overrides = Mapping[str, Any]

@@ -15,6 +15,7 @@ USERS_FILES = [
 MIXED = "mixed"  # each job draws a controller of its own
 CONTROLLERS = [*BUILTIN_NAMES, "dcqcn+mlcc", "timely+mlcc", "hpcc+mlcc", *USERS_FILES, MIXED]
 FAMILIES = ("dumbbell", "incast", "one job", "many jobs")
+STRIDED = "strided"  # of n jobs, each has every nth GPU
 PAYLOAD_BYTES = 4096
 # The bytes that cross the fabric for each byte of input, given the ranks and their servers.
 FABRIC_BYTES = {
@@ -81,6 +82,8 @@ def _clos(random: np.random.Generator, jobs: int) -> _Layout:
     placement = "spread" if jobs == 1 else _pick(random, ["random", "scatter"])
     if placement == "scatter" and ranks > servers:
         placement = "random"
+    if placement == "random" and ranks <= gpus:  # it would keep each job inside one server
+        placement = STRIDED
     return _Layout(topology, shapes, placement, 4, servers * gpus / ratio / 2)
 
 
@@ -112,6 +115,8 @@ def random_pair(number: int) -> Pair:
         periodic = {"compute_ms": computes * compute_ms, "size_mb": sends * size_bytes / 1e6}
         job = {"periodic": periodic | {"collective": collective}, "ranks": ranks, **timing}
         job["placement"] = layout.placement
+        if layout.placement == STRIDED:
+            job["placement"] = [len(jobs) + rank * len(layout.jobs) for rank in range(ranks)]
         if family != "dumbbell":
             job["all_reduce"] = _pick(random, ["ring", "ring", "tree", "halving-doubling"])
         if controller == MIXED:

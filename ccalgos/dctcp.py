@@ -45,7 +45,8 @@ def on_feedback(flow: Flow, state: State, params: Params, feedback: Feedback) ->
 def _on_acks(flow: Flow, state: State, params: Params, feedback: Feedback) -> None:
     state.round_acked_bytes += feedback.acked_bytes
     state.round_marked_bytes += feedback.marked_bytes
-    if rounds := finish_rounds(flow, state, feedback):
+    rounds = finish_rounds(flow, state, feedback)
+    if rounds > 0:
         share = state.round_marked_bytes / state.round_acked_bytes
         state.alpha = decayed(state.alpha + params.g * (share - state.alpha), params.g, rounds - 1)
         state.round_acked_bytes = state.round_marked_bytes = 0

@@ -4,7 +4,7 @@ A bucket is unordered until its turn, and is then sorted in one pass without bra
 """
 
 from testbed.jit.bundles import Bundle, Storage, Table
-from testbed.jit.compiler import compiled, inlined
+from testbed.jit.compiler import compiled, in_python, inlined
 from testbed.jit.numba_internals import trailing_zeros
 from testbed.model.events import CODE_BITS
 from testbed.model.tables import NEVER, Event
@@ -62,6 +62,22 @@ def make_room(calendar: Storage, events: int) -> None:
     calendar.reserve("chunks", chunks * CHUNK_WORDS, used)
     calendar.reserve("heap", pending + events, int(cursor["heap_count"]))
     cursor["capacity"] = pending + events - 1
+
+
+def pending_events(calendar: Storage) -> list[tuple[int, int]]:
+    """The time and code of each, in no order."""
+    cursor, chunks, ends = calendar["cursor"], calendar["chunks"], calendar["ends"]
+    now = int(cursor["bucket"])
+    taken, count = cursor["batch_next"], cursor["batch_count"]
+    entries = [(now, entry) for entry in calendar["batch"][taken:count].tolist()]
+    for slot in ends.nonzero()[0].tolist():
+        bucket, end = now + (slot - now) % BUCKETS, int(ends[slot])
+        while end:
+            chunk = in_python(chunk_of)(end)
+            entries += [(bucket, entry) for entry in chunks[chunk + 1 : end].tolist()]
+            end = int(chunks[chunk])
+    wheel = [(at << BUCKET_BITS | entry >> CODE_BITS, entry & CODE_MASK) for at, entry in entries]
+    return wheel + calendar["heap"][: cursor["heap_count"]].tolist()
 
 
 @inlined

@@ -31,12 +31,12 @@ class NativeLoop:
     name = "native"
 
     def __init__(self) -> None:
-        self._calendar = new_calendar(1)
+        self.calendar = new_calendar(1)
         self._step = entry_point(step)
         word = ctypes.c_int64
         self._loop = ctypes.CFUNCTYPE(word, word, word, word)(entry_point(_loop).address)
 
     def advance(self, world: Storage, room: int) -> bool:
         """Post the outbox and run until the model asks to stop. False if the model raised."""
-        make_room(self._calendar, room)
-        return bool(self._loop(world.address, self._calendar.address, self._step.address))
+        make_room(self.calendar, room)
+        return bool(self._loop(world.address, self.calendar.address, self._step.address))

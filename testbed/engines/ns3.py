@@ -89,7 +89,7 @@ class Ns3Network:
 
     def __init__(self, fabric: Fabric) -> None:
         self.fabric = fabric
-        self._calendar = new_calendar(FOREIGN_EVENTS)
+        self.calendar = new_calendar(FOREIGN_EVENTS)
         self._kept: list[Callable[..., Any]] = []  # C++ holds no reference to a Python function
         self._pcap_files: dict[Path, Any] = {}
         self.ns3: Any = _load().ns3
@@ -98,7 +98,7 @@ class Ns3Network:
         model.step, model.push, model.pop, model.describe = (
             entry_point(function).address for function in (step, _push, _pop, _describe)
         )
-        model.calendar, model.taken = self._calendar.address, self._calendar.address_of("cursor")
+        model.calendar, model.taken = self.calendar.address, self.calendar.address_of("cursor")
         model.tagBits, model.kindShift = events.TAG_BITS, events.KIND_SHIFT
         model.arrival, model.corrupted = events.ARRIVAL, events.CORRUPTED
         self._adapter.Begin()
@@ -151,7 +151,7 @@ class Ns3Network:
 
     def advance(self, world: Storage, room: int) -> bool:
         """Post the outbox and run until the model asks to stop. False if the model raised."""
-        make_room(self._calendar, room + FOREIGN_EVENTS)
+        make_room(self.calendar, room + FOREIGN_EVENTS)
         model = self._adapter.model
         model.world, model.outbox = world.address, world["outbox"].ctypes.data
         self._adapter.Advance(int(world["run"]["outbox_count"]))

@@ -20,7 +20,7 @@ from testbed.scenario.overrides import with_run_options
 from testbed.simulation.engine_choice import choose_engine
 from testbed.simulation.modes import Mode, asked_mode
 from testbed.simulation.pcap import tapped_ports
-from testbed.simulation.run import Prepare, Setup
+from testbed.simulation.setup import Prepare, Setup
 
 DEFAULT_CONTROLLERS = ("dcqcn", "dcqcn+mlcc", "timely", "timely+mlcc", "hpcc", "hpcc+mlcc")
 MAX_SEEDS = 1000

@@ -24,7 +24,7 @@ from testbed.scenario.overrides import with_given, with_overrides
 from testbed.scenario.schema import Settings
 from testbed.simulation.engine_choice import choose_engine
 from testbed.simulation.modes import asked_mode
-from testbed.simulation.run import Prepare, Setup
+from testbed.simulation.setup import Prepare, Setup
 from topologies.fabric import Fabric
 from topologies.files import read_topology
 from topologies.flow_files import FlowRow, read_flows, read_paths

@@ -65,6 +65,10 @@ class Storage:
         kept = self._arrays[name] = np.ascontiguousarray(array, self._fields[name][0])
         self._directory[list(self._fields).index(name)] = kept.ctypes.data, len(kept)
 
+    def array(self, name: str) -> NDArray[Any]:
+        """Of a table, or of one row."""
+        return self._arrays[name]
+
     def address_of(self, name: str) -> int:
         return self._arrays[name].ctypes.data
 

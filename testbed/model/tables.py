@@ -13,6 +13,7 @@ from testbed.model.fluid.tables import (
     Departure,
     Fluid,
     FluidPort,
+    JobProgress,
     LiveHop,
     QueueSlice,
     SliceShare,
@@ -155,6 +156,7 @@ class World(Bundle):
     log: Table[LogRow]
 
     fluid: Fluid
+    job_progress: Table[JobProgress]
     streams: Table[Stream]
     departures: Table[Departure]  # `Fluid.departures_kept` for each stream
     stream_hops: Table[StreamHop]

@@ -103,7 +103,7 @@ def write_queue_pairs(
 
 def _write_idle(qps: NDArray[Any]) -> None:
     messages, pacers = qps["messages"], qps["pacer"]
-    messages["posting"] = messages["oldest"] = pacers["next_in_ring"] = NONE
+    messages["posting"] = messages["oldest"] = pacers["next_in_ring"] = qps["stream"] = NONE
     messages["next_milestone"] = qps["sender"]["timer_ps"] = NEVER
     qps["cnp"]["due_ps"] = qps["server_link"]["due_ps"] = NEVER
     pacers["last_sent_ps"] = -NEVER

@@ -7,7 +7,7 @@ import numpy as np
 from ccalgos.mlcc import annealing_probability
 from testbed.remedies.interface import JobsAlone, Remedy
 from testbed.simulation.driver import Driver
-from testbed.simulation.run import Setup
+from testbed.simulation.setup import Setup
 from testbed.units import PS_PER_S, PS_PER_US
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from ccalgos.registry import Controller
 from testbed.plan.traffic import Tenant
 from testbed.simulation.driver import Driver
-from testbed.simulation.run import Outcome, Setup
+from testbed.simulation.setup import Outcome, Setup
 
 
 @dataclass(frozen=True)

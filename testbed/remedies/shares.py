@@ -8,7 +8,7 @@ from ccalgos.registry import Controller
 from testbed.errors import ScenarioError
 from testbed.plan.traffic import Tenant
 from testbed.remedies.interface import JobsAlone, Remedy
-from testbed.simulation.run import Setup
+from testbed.simulation.setup import Setup
 
 HIGHEST_SHARE, LOWEST_SHARE = 2.0, 0.25  # the range of MLCC's own F
 

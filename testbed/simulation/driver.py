@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -27,13 +26,14 @@ MAX_PACKETS = 16_000_000  # with a spare row for each port, they must fit in an 
 
 class Loop(Protocol):
     name: str
+    calendar: Storage
 
     def advance(self, world: Storage, room: int) -> bool: ...
 
 
 class Driver:
     def __init__(self, plan: Plan, loop: Loop, message_rows: int) -> None:
-        self.plan, self._loop = plan, loop
+        self.plan, self.loop = plan, loop
         self.finished = np.zeros(len(plan.traffic.tenants), np.int64)  # iterations, by job
         self.messages_cut = False  # there were more than `message_rows` to log
         self._message_rows = message_rows  # still free
@@ -43,7 +43,8 @@ class Driver:
         self._order = itertools.count()
         self._keep_awake()
         for event in plan.settings.link_events:
-            self._plan_link_event(event)
+            if round(event.at_ms * PS_PER_MS) >= self.now_ps:  # the audit starts in mid-run
+                self._plan_link_event(event)
         for reroute in plan.routes.reroutes:
             self._plan_reroute(reroute.at_ms, reroute.first_hops)
 
@@ -80,45 +81,49 @@ class Driver:
         plan = self.plan
         self.at(round(at_ms * PS_PER_MS), lambda: plan.routes.apply(plan.world, first_hops))
 
-    def run(self, keep_going: Callable[[], bool], hop_limit: float = math.inf) -> bool:
+    def run(self, keep_going: Callable[[], bool]) -> bool:
         """Until every job has its measured iterations. False if `keep_going` said no."""
-        world = self.plan.world
-        run, measured = world["run"], world["jobs"]["measured"]
+        measured = self.plan.world["jobs"]["measured"]
         while (unfinished := self.finished < measured).any():
-            if run["data_packet_hops"] > hop_limit and self.finished.any():
-                break
             if not keep_going():
                 return False
             check_progress(self.plan, unfinished)
-            room = self._make_room()
-            run["budget"] = EVENTS_PER_STRETCH
-            if not self._loop.advance(world, room):
-                raise SimulationError("the model failed; please report this with the scenario")
-            run["outbox_count"] = 0
-            if run["fault"]:
-                raise_fault(self.plan)
-            self._read_log()
-            if run["checkpoints"]:
-                run["checkpoints"] = 0
-                heapq.heappop(self._actions)[2]()
+            self.advance()
         return True
 
-    def _make_room(self) -> int:
-        """Enlarge the packet pool if it is nearly full, and say how many events may be added."""
+    def advance(self, most_events: int = EVENTS_PER_STRETCH) -> None:
+        """One stretch."""
         world = self.plan.world
         run = world["run"]
-        used, in_one_event = int(run["packets_used"]), len(world["outbox"])
-        if used >= run["packet_limit"]:
-            if used >= MAX_PACKETS:
-                raise SimulationError(
-                    f"more than {MAX_PACKETS:,} packets are in the fabric at once; "
-                    "use a larger network.payload_bytes or a smaller network.buffer_mib"
-                )
-            run["packet_limit"] = min(MAX_PACKETS, 2 * used + FIRST_PACKETS)
-            rows, stride = run["packet_limit"] + len(world["ports"]) + 8, run["telemetry_stride"]
-            world.reserve("packets", rows, used)
-            world.reserve("telemetry", rows * stride, used * stride)
-        return EVENTS_PER_STRETCH + 2 * in_one_event  # what Python posted, and the last event
+        self.reserve_packets(0)
+        run["budget"] = most_events
+        room = most_events + 2 * len(world["outbox"])  # also what Python posted, and the last event
+        if not self.loop.advance(world, room):
+            raise SimulationError("the model failed; please report this with the scenario")
+        run["outbox_count"] = 0
+        if run["fault"]:
+            raise_fault(self.plan)
+        self._read_log()
+        if run["checkpoints"]:
+            run["checkpoints"] = 0
+            heapq.heappop(self._actions)[2]()
+
+    def reserve_packets(self, count: int) -> None:
+        """Enlarge the packet pool if so many more would nearly fill it."""
+        world = self.plan.world
+        run = world["run"]
+        used = int(run["packets_used"])
+        if used + count < run["packet_limit"]:
+            return
+        if used + count >= MAX_PACKETS:
+            raise SimulationError(
+                f"more than {MAX_PACKETS:,} packets are in the fabric at once; "
+                "use a larger network.payload_bytes or a smaller network.buffer_mib"
+            )
+        run["packet_limit"] = min(MAX_PACKETS, 2 * (used + count) + FIRST_PACKETS)
+        rows, stride = run["packet_limit"] + len(world["ports"]) + 8, run["telemetry_stride"]
+        world.reserve("packets", rows, used)
+        world.reserve("telemetry", rows * stride, used * stride)
 
     def _keep(self, rows: NDArray[Any], messages: NDArray[np.intp]) -> None:
         if len(surplus := messages[self._message_rows :]):

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from testbed.model.jobs.tables import JOB_END, REPEAT, TRANSFER, WAIT
-from testbed.model.tables import NONE, SERVER_LINK
+from testbed.model.tables import FLUID, NONE, SERVER_LINK
 from testbed.plan.world import Plan
 from testbed.simulation.contention import Contention
 from testbed.simulation.meters import port_bytes
@@ -158,3 +158,31 @@ def parameter_table(plan: Plan) -> pd.DataFrame:
         rate_gbps = qp["flow"]["line_rate_gbps"]
         rows += [(tenant.name, rate_gbps, name, float(value)) for name, value in values.items()]
     return pd.DataFrame(rows, columns=["job", "nic_gbps", "parameter", "value"])
+
+
+def fluid_qps(plan: Plan) -> dict[str, frozenset[int]]:
+    qps, tenants = plan.world["qps"], plan.traffic.tenants
+    by_job = np.split(qps["carrier"], np.searchsorted(qps["job"], range(1, len(tenants))))
+    return {
+        tenant.name: frozenset(np.flatnonzero(own == FLUID).tolist())
+        for tenant, own in zip(tenants, by_job, strict=True)
+    }
+
+
+def totals(plan: Plan, counters: pd.DataFrame) -> dict[str, Any]:
+    run, qps = plan.world["run"], plan.world["qps"]
+    on_fabric = (qps["carrier"] != SERVER_LINK) & (qps["receiver"]["received_bytes"] > 0)
+    senders = {plan.traffic.graph.connections[qp].src_node for qp in np.flatnonzero(on_fabric)}
+    delivered_bytes = int(qps["receiver"]["received_bytes"][on_fabric].sum())
+    skipped_bytes = int(qps["receiver"]["received_bytes"][qps["carrier"] == FLUID].sum())
+    summed = ("drops", "ecn_marks", "pfc_pauses", "retransmitted_bytes")
+    return {
+        "data_packet_hops": int(run["data_packet_hops"]),
+        **{name: int(counters[name].sum()) for name in summed},
+        "sending_endpoints": len(senders),
+        "delivered_bytes": delivered_bytes,
+        "skipped_share": skipped_bytes / max(1, delivered_bytes),
+        "counters_estimated": skipped_bytes > 0,
+        "peak_queue_bytes": int(plan.world["ports"]["peak_queue_bytes"].max()),
+        "simulated_s": int(run["now_ps"]) / PS_PER_S,
+    }

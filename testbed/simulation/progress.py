@@ -13,9 +13,8 @@ from topologies.flow_files import FlowRow
 class ProgressMeter:
     """Flows count their bytes. Jobs count simulated time, towards an end that is re-estimated."""
 
-    def __init__(self, driver: Driver, hop_limit: float, flows: Sequence[FlowRow]) -> None:
+    def __init__(self, driver: Driver, flows: Sequence[FlowRow]) -> None:
         self._driver, plan = driver, driver.plan
-        self._hop_limit = hop_limit
         self._flow_bytes = sum(flow.size_bytes for flow in flows)
         self._starts_ps = np.array([tenant.start_ps for tenant in plan.traffic.tenants])
         self._iteration_ps = plan.iteration_s() * PS_PER_S
@@ -36,5 +35,4 @@ class ProgressMeter:
                 self._driver.plan.world["qps"]["receiver"]["received_bytes"].sum()
                 / self._flow_bytes
             )
-        hops = self._driver.plan.world["run"]["data_packet_hops"]
-        return min(0.99, max(self._driver.now_ps / self.expected_ps(), hops / self._hop_limit))
+        return min(0.99, self._driver.now_ps / self.expected_ps())

@@ -7,10 +7,10 @@ import numpy as np
 from ccalgos.interface import MAX_HOPS
 from testbed.fabric_facts import facts_of
 from testbed.plan.queue_pairs import check_routing
-from testbed.plan.workload import expected_packet_hops
+from testbed.plan.workload import expected_bytes, packet_hops
 from testbed.scenario.arms import parameter_overrides
 from testbed.simulation.modes import Mode
-from testbed.simulation.run import Setup, plan_run
+from testbed.simulation.setup import Setup, plan_run
 
 CHEAP_PACKET_HOPS = 30_000_000  # a few seconds of one core
 
@@ -41,7 +41,8 @@ def _may_have_long_paths(setup: Setup) -> bool:
 
 def settled_mode(setup: Setup) -> Mode:
     """The default uses packets wherever they are cheap. One run decides for a whole comparison."""
-    is_open = setup.mode is Mode.DEFAULT
-    if is_open and expected_packet_hops(plan_run(setup, setup.fabric)) <= CHEAP_PACKET_HOPS:
-        return Mode.EXACT
-    return setup.mode
+    if setup.mode is not Mode.DEFAULT:
+        return setup.mode
+    plan = plan_run(setup, setup.fabric)
+    is_cheap = packet_hops(plan, expected_bytes(plan)) <= CHEAP_PACKET_HOPS
+    return Mode.EXACT if is_cheap else Mode.DEFAULT

@@ -10,7 +10,8 @@ from testbed.remedies.registry import load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
 from testbed.simulation.modes import Mode
-from testbed.simulation.run import Setup, simulate
+from testbed.simulation.run import simulate
+from testbed.simulation.setup import Setup
 from traces.graph import Node
 
 DUMBBELL = {"kind": "dumbbell", "hosts_per_side": 3}

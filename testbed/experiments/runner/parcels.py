@@ -17,7 +17,7 @@ from testbed.experiments.runner.requests import RunRequest
 from testbed.results.copies import unpacked
 from testbed.results.inputs import Input
 from testbed.results.versions import deciding_versions, differences, versions
-from testbed.simulation.run import Report, Setup
+from testbed.simulation.setup import Report, Setup
 from topologies.fabric import Fabric
 
 

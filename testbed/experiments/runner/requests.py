@@ -14,7 +14,8 @@ from ccalgos.registry import Controller
 from testbed.results.inputs import Input
 from testbed.results.naming import with_copy_names
 from testbed.results.versions import deciding_versions, versions
-from testbed.simulation.run import Report, Setup, simulate
+from testbed.simulation.run import simulate
+from testbed.simulation.setup import Report, Setup
 from topologies.fabric import Fabric
 from traces.graph import Trace
 

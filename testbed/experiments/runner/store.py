@@ -15,7 +15,8 @@ import pandas as pd
 from testbed.experiments.runner.requests import RunRequest
 from testbed.results.naming import with_copy_names, with_source_names
 from testbed.results.writing import write_whole
-from testbed.simulation.run import Outcome, simulate
+from testbed.simulation.run import simulate
+from testbed.simulation.setup import Outcome
 
 log = logging.getLogger("testbed")
 

@@ -14,7 +14,7 @@ from testbed.results.versions import versions
 from testbed.scenario.jobs import Workload
 from testbed.scenario.schema import Scenario
 from testbed.simulation.modes import Mode
-from testbed.simulation.run import Outcome, Setup
+from testbed.simulation.setup import Outcome, Setup
 
 
 def assemble(

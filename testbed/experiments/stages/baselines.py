@@ -13,7 +13,7 @@ from testbed.remedies.interface import JobsAlone, Remedy
 from testbed.remedies.registry import all_remedies
 from testbed.scenario.arms import Arm
 from testbed.scenario.jobs import Workload
-from testbed.simulation.run import Outcome, Setup
+from testbed.simulation.setup import Outcome, Setup
 
 STAGE = "alone"
 

@@ -14,7 +14,7 @@ from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.schema import Scenario
 from testbed.simulation.modes import Mode, audit_for
 from testbed.simulation.readiness import check_runnable, settled_mode
-from testbed.simulation.run import Report, Setup
+from testbed.simulation.setup import Report, Setup
 from traces.graph import Trace
 
 Part = TypeVar("Part")

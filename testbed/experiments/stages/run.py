@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from testbed.experiments.runner.requests import Batch, Stages
-from testbed.simulation.run import Outcome, Setup
+from testbed.simulation.setup import Outcome, Setup
 
 Label = TypeVar("Label")
 

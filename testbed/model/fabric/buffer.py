@@ -21,8 +21,8 @@ def _threshold_bytes(w: World, ingress: Port) -> int:
 
 
 @inlined
-def _is_pausing(w: World, ingress_id: int, packet: Packet) -> bool:
-    return w.ports[ingress_id ^ 1].pause_wanted >> packet.traffic_class & 1 != 0
+def is_pausing(w: World, ingress_id: int, traffic_class: int) -> bool:
+    return w.ports[ingress_id ^ 1].pause_wanted >> traffic_class & 1 != 0
 
 
 @compiled
@@ -46,13 +46,13 @@ def admit(w: World, ingress_id: int, packet: Packet) -> bool:
         w.switches[ingress.far_switch].shared_free_bytes -= min(packet.size_bytes, shared_bytes)
         if shared_bytes < _threshold_bytes(w, ingress):
             return True
-    elif packet.kind != DATA and _is_pausing(w, ingress_id, packet):
+    elif packet.kind != DATA and is_pausing(w, ingress_id, packet.traffic_class):
         packet.ingress = NONE  # a paused NIC still sends ACKs, which no headroom could cover
     elif use.headroom_bytes + packet.size_bytes <= ingress.headroom_bytes:
         use.headroom_bytes += packet.size_bytes
     else:
         return False
-    if w.run.pfc and not _is_pausing(w, ingress_id, packet):
+    if w.run.pfc and not is_pausing(w, ingress_id, packet.traffic_class):
         w.qps[packet.qp].counters.pauses += 1
         _toggle_pause(w, ingress_id, packet)
     return True
@@ -69,7 +69,7 @@ def release(w: World, packet: Packet) -> None:
     use.held_bytes -= packet.size_bytes - from_headroom
     shared_bytes = max(0, use.held_bytes - w.run.reserve_bytes)
     w.switches[ingress.far_switch].shared_free_bytes += shared_before - shared_bytes
-    if _is_pausing(w, ingress_id, packet) and use.headroom_bytes == 0:
+    if is_pausing(w, ingress_id, packet.traffic_class) and use.headroom_bytes == 0:
         resume_bytes = _threshold_bytes(w, ingress) - w.run.resume_offset_bytes
         if shared_bytes <= max(0, resume_bytes):
             _toggle_pause(w, ingress_id, packet)

@@ -5,7 +5,7 @@ from testbed.model.events import FLUID_ARRIVAL, set_timer
 from testbed.model.fluid.departures import departure_ps
 from testbed.model.fluid.tables import Stream
 from testbed.model.jobs.transfers import pass_on
-from testbed.model.tables import NEVER, QueuePair, World
+from testbed.model.tables import FLUID, NEVER, QueuePair, World
 
 
 @inlined
@@ -20,11 +20,24 @@ def _due_ps(w: World, stream: Stream, qp: QueuePair) -> int:
     return int(departure_ps(w, stream, qp, float(qp.messages.next_milestone)) + delay_ps)
 
 
+@inlined
+def receive(w: World, qp: QueuePair, position: int) -> None:
+    progress, new_bytes = w.job_progress[qp.job], position - qp.receiver.received_bytes
+    qp.receiver.received_bytes = position
+    w.fluid.received_bytes += new_bytes
+    progress.received_bytes += new_bytes
+    if progress.received_bytes >= progress.watched_bytes:
+        progress.watched_bytes, progress.reached_ps = NEVER, w.run.now_ps
+        w.run.budget = 0
+
+
 @compiled
 def deliver(w: World, stream_id: int) -> None:
     """Pass on the milestones that have arrived, and set a timer for one that is on its way."""
     stream = w.streams[stream_id]
     qp = w.qps[stream.qp]
+    if qp.carrier != FLUID:  # it was handed over to packets meanwhile
+        return
     while qp.messages.next_milestone <= stream.departed:
         due_ps = _due_ps(w, stream, qp) if stream.arrival_ps == NEVER else stream.arrival_ps
         if due_ps > w.run.now_ps:
@@ -32,11 +45,12 @@ def deliver(w: World, stream_id: int) -> None:
                 stream.arrival_ps = due_ps
                 set_timer(w, due_ps, FLUID_ARRIVAL, stream_id)
             return
-        stream.arrival_ps, qp.receiver.received_bytes = NEVER, qp.messages.next_milestone
+        stream.arrival_ps = NEVER
+        receive(w, qp, qp.messages.next_milestone)
         if w.transfers[
             qp.messages.oldest
         ].until_acked:  # the flow is over, and its controller with it
             qp.flow.acked_bytes = qp.receiver.received_bytes
             stream.heard = stream.departed
         pass_on(w, stream.qp)
-    qp.receiver.received_bytes = int(stream.departed)
+    receive(w, qp, int(stream.departed))

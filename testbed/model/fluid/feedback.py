@@ -45,7 +45,7 @@ def _add_telemetry(w: World, stream: Stream, qp: QueuePair) -> None:
     """The busiest hop stands for the path, as one hop at the NIC's rate."""
     feedback = w.feedback
     feedback.hops = 1
-    feedback.hop_time_us[0] = (stream.heard_ps - stream.one_way_ps) * (1 / PS_PER_US)
+    feedback.hop_time_us[0] = (stream.heard_ps - stream.round_trip_ps) * (1 / PS_PER_US)
     feedback.hop_sent_bytes[0] = stream.heard_count_ticks * stream.line_bytes
     feedback.hop_queue_bytes[0] = stream.heard_queue_ticks * stream.line_bytes
     feedback.hop_rate_gbps[0] = qp.flow.line_rate_gbps

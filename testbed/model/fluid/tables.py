@@ -31,11 +31,23 @@ class Fluid:
     next_tick_ps: int  # 0 while nothing flows
     ticks: int
     stream_ticks: int  # the work done so far
+    streams: int
     live_streams: int
     nic_words: int  # of `World.live_ports`; the switches' ports follow
     port_words: int
     departures_kept: int  # for each stream; a power of two
     effects: PacketEffects
+    received_bytes: int
+    stop_at_bytes: int  # return to Python once so much has been received
+    hands_over: bool  # to packets, at the end of the next tick
+
+
+class JobProgress:
+    """A job's fast-forwarded bytes, and the time at which they reached a given count."""
+
+    received_bytes: int
+    watched_bytes: int  # NEVER once it is reached
+    reached_ps: int
 
 
 class Stream:
@@ -74,6 +86,7 @@ class Stream:
     earlier_wait_ps: float
     earlier_queue_ticks: float
     link_count_ticks: float  # INT's running total at the busiest hop, in ticks at its rate
+    link_count_offset: float  # from that count to its first switch's, once handed over to packets
 
     # Back at the sender.
     departures_heard: int

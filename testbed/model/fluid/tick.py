@@ -5,9 +5,10 @@ import math
 from testbed.jit.compiler import compiled, inlined
 from testbed.jit.numba_internals import trailing_zeros
 from testbed.model.fluid.activity import relist, review, schedule_tick
-from testbed.model.fluid.delivery import deliver
+from testbed.model.fluid.delivery import deliver, receive
 from testbed.model.fluid.departures import departure_row
 from testbed.model.fluid.feedback import hear_and_send
+from testbed.model.fluid.handover import hand_over
 from testbed.model.fluid.nic import share_nic
 from testbed.model.fluid.queues import serve
 from testbed.model.fluid.tables import CRUMB_BYTES, REVIEW_TICKS, Stream
@@ -105,4 +106,8 @@ def on_tick(w: World) -> None:
         if qp.messages.next_milestone <= stream.departed:
             deliver(w, w.live_streams[index])
         else:
-            qp.receiver.received_bytes = int(stream.departed)
+            receive(w, qp, int(stream.departed))
+    if fluid.received_bytes >= fluid.stop_at_bytes:
+        w.run.budget = 0
+    if fluid.hands_over:
+        hand_over(w)

@@ -7,7 +7,7 @@ from testbed.model.fabric.packets import free_packet
 from testbed.model.fabric.tables import CNP
 from testbed.model.host.controller import blank_feedback, deliver_feedback
 from testbed.model.host.nic import offer
-from testbed.model.tables import NEVER, World
+from testbed.model.tables import NEVER, NONE, World
 from testbed.model.transport import kinds as transport
 from testbed.units import PS_PER_US
 
@@ -27,6 +27,9 @@ def _read_telemetry(w: World, packet_id: int) -> None:
         feedback.hop_sent_bytes[hop] = _in_units(record.sent_bytes, w.run.int_sent_unit_bytes)
         feedback.hop_queue_bytes[hop] = _in_units(record.queue_bytes, w.run.int_queue_unit_bytes)
         feedback.hop_rate_gbps[hop] = w.ports[record.port].rate_gbps
+    if w.fluid.hands_over and w.qps[w.packets[packet_id].qp].stream != NONE:
+        stream = w.streams[w.qps[w.packets[packet_id].qp].stream]
+        feedback.hop_sent_bytes[0] += stream.link_count_offset
 
 
 @inlined

@@ -88,6 +88,7 @@ class JobState:
     accounted_ps: int
     compute_ps: float
     network_ps: float
+    milestone_ps: int  # when a message or slice last arrived over the fabric
 
 
 class Straggler:

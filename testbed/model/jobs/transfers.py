@@ -75,6 +75,8 @@ def start_transfer(w: World, transfer_id: int) -> None:
 def pass_on(w: World, qp_id: int) -> None:
     """The queue pair reached its milestone: feed later transfers, and finish whole ones."""
     qp = w.qps[qp_id]
+    if qp.carrier != SERVER_LINK:
+        w.jobs[qp.job].milestone_ps = w.run.now_ps
     while qp.receiver.received_bytes >= qp.messages.next_milestone:
         transfer = w.transfers[qp.messages.oldest]
         done_bytes = qp.receiver.received_bytes - transfer.base

@@ -38,6 +38,8 @@ def write_streams(
     fluid = world["fluid"]
     fluid["tick_ps"], fluid["ticks_per_ps"] = tick_ps, 1 / tick_ps
     fluid["ticks_per_rtt"] = longest_rtt_ps(plan) / tick_ps
+    fluid["streams"], fluid["stop_at_bytes"] = len(chosen), NEVER
+    world.allocate("job_progress", len(world["jobs"]))["watched_bytes"] = NEVER
     for name, size in PACKET_EFFECTS.items():
         fluid["effects"][name] = size
     qps["carrier"][chosen], qps["stream"][chosen] = FLUID, np.arange(len(chosen))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from testbed.remedies.cassini.circle import link_score
 from testbed.remedies.cassini.shifts import DemandProfile, Slot, shared_ports
-from testbed.simulation.run import Outcome, Setup
+from testbed.simulation.setup import Outcome, Setup
 from topologies.fabric import Fabric
 
 MOST_ITERATIONS = 24  # enough to judge the spread of their times

@@ -8,7 +8,7 @@ from testbed.plan.traffic import Tenant
 from testbed.remedies.cassini.profiles import profiling_run, read_profiles, score_table, shift_table
 from testbed.remedies.cassini.shifts import SLOT_TOLERANCE, choose_slots
 from testbed.remedies.interface import JobsAlone, Remedy
-from testbed.simulation.run import Outcome, Setup
+from testbed.simulation.setup import Outcome, Setup
 from testbed.units import PS_PER_S
 
 

@@ -1,0 +1,147 @@
+"""How many samples to take, how long, and what they say of each controller."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from testbed.plan.workload import packet_hops
+from testbed.simulation.audit.estimates import Estimate, estimate
+from testbed.simulation.audit.findings import Findings, check_table, summary_of
+from testbed.simulation.audit.samples import Sample, take_sample
+from testbed.simulation.audit.snapshots import Snapshot, SnapshotTaker
+from testbed.simulation.driver import Driver
+from testbed.units import PS_PER_S
+
+BOUND = 0.02  # of the mean iteration time
+CPU_SHARE = 0.25  # of the run's own
+# The work is counted, not timed, so that an audit repeats exactly and is the same on both loops.
+HOPS_PER_STREAM_TICK = 0.55  # the ns-3 loop simulates so many in the time that fluid takes for one
+FIRST_SAMPLES = 10
+LEAST_SAMPLE_RTTS = 100  # of sending; controllers need that long to show a difference
+LEAST_SAMPLE_HOPS = 100_000
+LONGER = 4  # the factor on the samples' length before packets are ordered on unclear evidence
+LONG_AUDIT_HOPS = 500_000_000  # one or two minutes of one core
+
+
+class Auditor:
+    """Made before the run. Its `audit` comes after, and leaves the plan's state changed."""
+
+    def __init__(self, driver: Driver, seed: int) -> None:
+        self._driver, self._plan = driver, driver.plan
+        self._taker = SnapshotTaker(driver, seed)
+        self._samples: list[Sample] = []
+        self.cpu_s = 0.0
+
+    def take_snapshot_if_due(self) -> None:
+        if self._taker.is_due():
+            began_s = time.process_time()
+            self._taker.take()
+            self.cpu_s += time.process_time() - began_s
+
+    def note_run(self, iterations: pd.DataFrame | None) -> None:
+        """Once it is over. `iterations` is its table, or None for plain flows."""
+        world, tenants = self._plan.world, self._plan.traffic.tenants
+        fluid, qps = world["fluid"], world["qps"]
+        self._fluid_bytes = int(fluid["received_bytes"])
+        streamed = np.zeros(len(qps))
+        streamed[world["streams"]["qp"]] = qps["receiver"]["received_bytes"][world["streams"]["qp"]]
+        skipped_hops, real_hops = (
+            packet_hops(self._plan, streamed),
+            world["run"]["data_packet_hops"],
+        )
+        self.hops_as_packets = float(skipped_hops + real_hops)
+        self._bytes_per_hop = self._fluid_bytes / (skipped_hops + 2 * real_hops)
+        self._budget_hops = CPU_SHARE * (HOPS_PER_STREAM_TICK * fluid["stream_ticks"] + real_hops)
+        rtt_bytes = self._fluid_bytes * fluid["ticks_per_rtt"] / fluid["ticks"]
+        self._least_bytes = max(
+            LEAST_SAMPLE_RTTS * rtt_bytes, LEAST_SAMPLE_HOPS * self._bytes_per_hop
+        )
+
+        self._has_fluid = world["job_progress"]["received_bytes"] > 0
+        self._mean_s = np.ones(len(tenants))
+        if iterations is not None:
+            means_s = iterations.groupby("job")["duration_s"].mean()
+            self._mean_s = means_s.reindex([each.name for each in tenants], fill_value=0).to_numpy()
+        stayed_ps = self._driver.now_ps - np.array([tenant.start_ps for tenant in tenants])
+        has_left = [tenant.leaves and iterations is not None for tenant in tenants]
+        measured_ps = self._mean_s * world["jobs"]["measured"] * PS_PER_S
+        self._lifetimes_ps = np.maximum(1, np.where(has_left, measured_ps, stayed_ps))
+
+    def audit(self, engine: str, is_long: bool, report: Callable[[float], object]) -> Findings:
+        """`report` gets the share that is done, and may raise to stop."""
+        began_s, spent_hops = time.process_time(), 0
+        for number, (snapshots, size_bytes, replaces) in enumerate(self._rounds(is_long)):
+            self._samples = [] if replaces else self._samples
+            for index, snapshot in enumerate(snapshots):
+                between = partial(report, 1.0 if number else index / len(snapshots))
+                left_bytes = min(size_bytes, self._fluid_bytes - snapshot.received_bytes)
+                self._samples.append(take_sample(self._plan, snapshot, left_bytes, engine, between))
+                spent_hops += self._samples[-1].packet_hops
+        if not (by_controller := self._by_controller()):
+            return Findings(None, check_table([]))
+        share = sum(sample.delivered_bytes for sample in self._samples) / self._fluid_bytes
+        cpu_s = self.cpu_s + time.process_time() - began_s
+        overall, count = self._estimate(self._mean_s), len(self._samples)
+        summary = summary_of(overall, by_controller, count, share, spent_hops, cpu_s)
+        return Findings(summary, self._job_table(share))
+
+    def _rounds(self, is_long: bool) -> Iterator[tuple[list[Snapshot], int, bool]]:
+        """Snapshots, the bytes of each sample, and whether these replace the earlier samples.
+
+        Each further round comes only if the error may still be on either side of the bound.
+        """
+        snapshots = [
+            each for each in self._taker.snapshots if each.received_bytes < self._fluid_bytes
+        ]
+        if len(snapshots) < 2:
+            return
+
+        def size_bytes(hops: float, count: int) -> int:
+            wanted_bytes = max(self._least_bytes, hops * self._bytes_per_hop / count)
+            return max(1, int(min(wanted_bytes, self._fluid_bytes / count)))
+
+        if is_long:
+            yield snapshots, size_bytes(LONG_AUDIT_HOPS, len(snapshots)), False
+            return
+        count = min(FIRST_SAMPLES, len(snapshots))
+        first = {int((place + 0.5) * len(snapshots) / count) for place in range(count)}
+        size = size_bytes(self._budget_hops, count)
+        yield [snapshots[index] for index in sorted(first)], size, False
+        if self._is_unclear(lambda found: abs(found.error) > BOUND / 2 or found.interval > BOUND):
+            yield [each for index, each in enumerate(snapshots) if index not in first], size, False
+        if self._is_unclear(lambda found: abs(found.error) > BOUND):
+            yield (
+                snapshots,
+                size_bytes(LONGER * size * len(snapshots) / self._bytes_per_hop, len(snapshots)),
+                True,
+            )
+
+    def _is_unclear(self, is_suspect: Callable[[Estimate], bool]) -> bool:
+        return any(
+            is_suspect(found) and abs(abs(found.error) - BOUND) < found.interval
+            for found in self._by_controller().values()
+        )
+
+    def _estimate(self, weights: NDArray[Any]) -> Estimate:
+        return estimate(self._samples, self._fluid_bytes, self._lifetimes_ps, weights.astype(float))
+
+    def _by_controller(self) -> dict[str, Estimate]:
+        """Over its measured jobs that were fast-forwarded."""
+        names = np.array([tenant.controller.name for tenant in self._plan.traffic.tenants])
+        weights = self._mean_s * self._has_fluid * bool(self._samples)
+        audited = dict.fromkeys(names[weights > 0].tolist())
+        return {name: self._estimate(weights * (names == name)) for name in audited}
+
+    def _job_table(self, sampled_share: float) -> pd.DataFrame:
+        tenants, measured = self._plan.traffic.tenants, self._plan.world["jobs"]["measured"]
+        rows = []
+        for job in np.flatnonzero(self._mean_s * self._has_fluid):
+            found, mean_s = self._estimate(np.arange(len(tenants)) == job), self._mean_s[job]
+            iterations = round(sampled_share * measured[job], 2)
+            rows.append((tenants[job].name, iterations, mean_s / (1 + found.error), mean_s, *found))
+        return check_table(rows)

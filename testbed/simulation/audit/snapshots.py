@@ -1,0 +1,111 @@
+"""Copies of a run's whole state, at moments drawn evenly over the bytes that it fast-forwards."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from testbed.engines.calendar import pending_events
+from testbed.jit.bundles import fields_of
+from testbed.model import events
+from testbed.model.fluid.tables import QUEUE_SLICES
+from testbed.model.tables import World
+from testbed.plan.workload import expected_bytes
+from testbed.plan.world import Plan
+from testbed.simulation.driver import Driver
+
+MOST_SNAPSHOTS, FEWEST_SNAPSHOTS = 48, 12  # when there are too many, half of them go
+MOST_BYTES = 256 << 20  # in all
+_NOT_COPIED = {"outbox", "log", "edges", "outputs", "feeds", "port_order", "hop_order"}
+
+
+class Snapshot:
+    def __init__(self, driver: Driver) -> None:
+        plan = self._plan = driver.plan
+        self.received_bytes = int(plan.world["fluid"]["received_bytes"])
+        self._rows = _rows_in_use(plan)
+        self._tables = {
+            name: plan.world.array(name)[self._rows.get(name, slice(None))].copy()
+            for name in fields_of(World).keys() - _NOT_COPIED
+        }
+        self._states = [states.copy() for states in _states_by_address(plan)]
+        self._events = _model_events(driver)
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(array.nbytes for array in (*self._tables.values(), *self._states))
+
+    def restore(self) -> None:
+        """Into the plan that it came from. A new loop takes its events from the outbox."""
+        world = self._plan.world
+        packet_limit = world["run"]["packet_limit"]  # the pool may have grown since
+        shares = world["slice_shares"]["size"]
+        shares[shares.nonzero()] = 0
+        for name, rows in self._tables.items():
+            world.array(name)[self._rows.get(name, slice(None))] = rows
+        for states, saved in zip(_states_by_address(self._plan), self._states, strict=True):
+            states[:] = saved
+        world.reserve("outbox", len(self._events), 0)
+        world["outbox"][: len(self._events)] = self._events
+        world["run"]["outbox_count"], world["run"]["packet_limit"] = len(self._events), packet_limit
+
+
+def _states_by_address(plan: Plan) -> list[NDArray[Any]]:
+    return [*plan.memory.states, plan.transport_states]
+
+
+def _rows_in_use(plan: Plan) -> dict[str, Any]:
+    """Of the large tables that are mostly empty."""
+    world = plan.world
+    packets, slots = int(world["run"]["packets_used"]), np.arange(QUEUE_SLICES)
+    ports, hops = (
+        world["fluid_ports"]["slices"].nonzero()[0],
+        world["stream_hops"]["backlog"].nonzero()[0],
+    )
+    shares = (hops[:, None] * QUEUE_SLICES + slots).ravel()
+    return {
+        "packets": slice(packets),
+        "telemetry": slice(packets * world["run"]["telemetry_stride"]),
+        "queue_slices": (ports[:, None] * QUEUE_SLICES + slots).ravel(),
+        "slice_shares": shares[world["slice_shares"]["size"][shares] > 0],
+    }
+
+
+def _model_events(driver: Driver) -> NDArray[Any]:
+    world = driver.plan.world
+    pending = np.array(pending_events(driver.loop.calendar), world["outbox"].dtype)
+    kinds = pending["code"] >> events.KIND_SHIFT
+    ports = pending["code"][kinds == events.ARRIVAL] >> events.TAG_BITS & events.SUBJECT_MASK
+    pending["time_ps"][kinds == events.ARRIVAL] -= world["ports"]["delay_ps"][ports]  # loops add it
+    return pending[~np.isin(kinds, (events.FOREIGN, events.CHECKPOINT))]
+
+
+class SnapshotTaker:
+    """One snapshot from each equal part of the bytes, at a random place in it."""
+
+    def __init__(self, driver: Driver, seed: int) -> None:
+        self.snapshots: list[Snapshot] = []
+        self._driver, self._fluid = driver, driver.plan.world["fluid"]
+        self._random = np.random.default_rng([seed, 0, 3])
+        fluid_bytes = expected_bytes(driver.plan)[driver.plan.world["streams"]["qp"]].sum()
+        self._part_bytes = max(1.0, fluid_bytes / (0.6 * MOST_SNAPSHOTS))
+        self._draw_next()
+
+    def _draw_next(self) -> None:
+        place = len(self.snapshots) + self._random.random()
+        self._fluid["stop_at_bytes"] = (
+            max(self._fluid["received_bytes"], place * self._part_bytes) + 1
+        )
+
+    def is_due(self) -> bool:
+        return bool(self._fluid["received_bytes"] >= self._fluid["stop_at_bytes"])
+
+    def take(self) -> None:
+        self.snapshots.append(Snapshot(self._driver))
+        count = len(self.snapshots)
+        is_large = count * self.snapshots[-1].size_bytes > MOST_BYTES and count >= FEWEST_SNAPSHOTS
+        if count % 2 == 0 and (is_large or count >= MOST_SNAPSHOTS):
+            kept = np.arange(0, count, 2) + self._random.integers(2, size=count // 2)
+            self.snapshots = [self.snapshots[index] for index in kept]
+            self._part_bytes *= 2
+        self._draw_next()
