@@ -3,9 +3,9 @@
 import math
 
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.fabric.link import port_uniform
 from testbed.model.fabric.signals import mark_probability
 from testbed.model.fluid.departures import between
+from testbed.model.fluid.packet_effects import UNIFORM_WIDTH, noise
 from testbed.model.fluid.pauses import data_capacity, pause_threshold_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, QUEUE_SLICES, StreamHop
 from testbed.model.fluid.telemetry import stamp_streams
@@ -89,10 +89,8 @@ def _pass_queue(
     after = before + arrived - fluid.output if fluid.slices else 0.0
     port.fluid_wait_ps = int(wait_ps)
     port.peak_queue_bytes = max(port.peak_queue_bytes, int(after))
-    # Packets are marked by the queue at the moment they leave, which is anywhere in the tick.
-    marking_bytes = max(before, after) * port.ecn_scale
-    if marking_bytes > w.run.lowest_kmin_bytes:
-        marking_bytes = between(before, after, port_uniform(port)) * port.ecn_scale
+    marking_bytes = (before + after) / 2 * port.ecn_scale
+    swing_bytes = (abs(after - before) / 2 + w.run.payload_bytes) * port.ecn_scale
     controller, hazard, backlog = -1, 0.0, 0.0
     for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
         hop = w.stream_hops[w.live_hops[index].stream_hop]
@@ -134,10 +132,15 @@ def _pass_queue(
         stream.wait_ps += last_wait_ps
         stream.moving = leaving
         stream.mark_hazard = marked / leaving if marked > 0 else 0.0
-        if marking_bytes > w.run.lowest_kmin_bytes:
-            if stream.controller != controller:
+        if marking_bytes + swing_bytes > w.run.lowest_kmin_bytes:
+            marking = w.controllers[stream.controller].marking
+            if abs(marking_bytes - marking.kmax_bytes) < swing_bytes:
+                # At the step to certain marking, it matters when in the tick its packets left.
+                seen_bytes = marking_bytes + 2 * swing_bytes * noise(stream) / UNIFORM_WIDTH
+                controller, hazard = -1, _hazard(mark_probability(seen_bytes, marking))
+            elif stream.controller != controller:
                 controller = stream.controller
-                hazard = _hazard(mark_probability(marking_bytes, w.controllers[controller].marking))
+                hazard = _hazard(mark_probability(marking_bytes, marking))
             if hazard > stream.mark_hazard:
                 stream.marking_port = port_id
             stream.mark_hazard += hazard
