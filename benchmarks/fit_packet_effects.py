@@ -39,14 +39,14 @@ def scenarios() -> Iterator[tuple[bool, dict[str, Any]]]:
     """Each with whether all its flows have equal paths."""
     job = {"periodic": ENDLESS, "start_jitter_ms": 0.5, "placement": "spread"}
     for nic_gbps in (25, 100, 400):
-        for flows in (3, 5, 8, 13, 22):
+        # MLCC makes steps up to eight times as large, and so shares more equal.
+        for flows, step in ((3, 1), (5, 1), (8, 1), (13, 1), (20, 1), (4, 5), (10, 5)):
+            cc = {"rate_ai_mbps": 0.4 * nic_gbps * step}
             topology = {"kind": "dumbbell", "hosts_per_side": flows, "nic_gbps": nic_gbps}
-            yield True, {"topology": topology, "jobs": [job | {"copies": flows}]}
-        gather = job | {"ranks": 11, "periodic": ENDLESS | {"collective": "gather"}}
-        yield (
-            True,
-            {"topology": {"kind": "star", "hosts": 11, "nic_gbps": nic_gbps}, "jobs": [gather]},
-        )
+            yield True, {"topology": topology, "jobs": [job | {"copies": flows}], "cc": cc}
+            gather = job | {"ranks": flows + 1, "periodic": ENDLESS | {"collective": "gather"}}
+            topology = {"kind": "star", "hosts": flows + 1, "nic_gbps": nic_gbps}
+            yield True, {"topology": topology, "jobs": [gather], "cc": cc}
         for servers, ratio in ((4, 1), (4, 2), (8, 4)):
             topology = {"pods": 2, "edges_per_pod": 2, "servers_per_edge": servers}
             topology |= {"gpus_per_server": 1, "oversubscription": ratio, "nic_gbps": nic_gbps}

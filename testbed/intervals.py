@@ -26,3 +26,8 @@ def jackknife_interval(left_out: ArrayLike) -> float:
     """
     values = np.asarray(left_out, float)
     return mean_interval(values * (len(values) - 1))
+
+
+def error_text(error: float, interval: float) -> str:
+    """Of a relative error."""
+    return f"{error:+.1%} ± {interval:.1%}"

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pandas as pd
+
 from testbed.results.tables import Results
 from testbed.scenario.overrides import default_job_name
 from testbed.scenario.schema import Scenario
@@ -25,14 +27,23 @@ def group_names(results: Results) -> dict[str, str]:
 
 
 def pooled(results: Results) -> Results:
-    """The iterations and counters under the names of `group_names`; a group's counts add up."""
-    groups = group_names(results)
-    rows, counters = (
-        table.assign(job=table["job"].map(groups))
-        for table in (results.iterations, results.tables["counters"])
+    """The iterations under the names of `group_names`."""
+    rows = results.iterations
+    return replace(
+        results, tables={"iterations": rows.assign(job=rows["job"].map(group_names(results)))}
     )
-    counters = counters.groupby(["cc", "seed", "job"], as_index=False).sum()
-    return replace(results, tables={"iterations": rows, "counters": counters})
+
+
+def group_statistics(results: Results, settled: bool) -> pd.DataFrame:
+    """As in the verdict, a group's figure is the mean of its jobs'. Its counts add up."""
+    table = results.statistics(settled)
+    ways = dict.fromkeys(table.columns.drop(["cc", "job"]), "mean")
+    ways |= {
+        "max_s": "max",
+        **dict.fromkeys(("samples", "ecn_marks", "pfc_pauses", "drops"), "sum"),
+    }
+    groups = table.assign(job=table["job"].map(group_names(results)))
+    return groups.groupby(["cc", "job"], sort=False, as_index=False).agg(ways)
 
 
 def most_slowed(results: Results, limit: int) -> list[str]:

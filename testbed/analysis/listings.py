@@ -5,8 +5,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from testbed.analysis.accuracy import Accuracy
-from testbed.analysis.grouping import group_names, most_slowed, pooled
-from testbed.analysis.verdict import Verdict, interval, milliseconds
+from testbed.analysis.audits import rejection_notes
+from testbed.analysis.grouping import group_names, group_statistics, most_slowed, pooled
+from testbed.analysis.verdict import Verdict, milliseconds
+from testbed.intervals import mean_interval
 from testbed.results.tables import Results
 
 TIMES = ("mean_s", "p50_s", "p95_s", "p99_s", "max_s")
@@ -26,10 +28,10 @@ def ranking_listing(verdict: Verdict) -> Listing:
     for place, cc in enumerate(verdict.by("p99")["cc"], 1):
         rows.append([str(place), cc])
         for statistic in verdict.winners:
-            time_s, interval_s, behind_s, behind_interval_s = by_controller.loc[statistic, cc]
+            time_s, _, behind_s, behind_interval_s, *_ = by_controller.loc[statistic, cc]
             ranked = verdict.by(statistic)
             behind = milliseconds(behind_s, behind_interval_s, ranked["behind_s"].max())
-            rows[-1].append(milliseconds(time_s, interval_s, ranked["time_s"].min()))
+            rows[-1].append(milliseconds(time_s, like_s=ranked["time_s"].min()))
             rows[-1].append("lowest" if cc == ranked["cc"].iloc[0] else f"+{behind}")
     headers = ["", "controller", "p99", "behind", "mean", "behind"]
     return Listing("Controllers by iteration time in ms", headers, rows, 2)
@@ -43,7 +45,7 @@ def estimated_mark(results: Results) -> str:
 def statistics_listing(results: Results, settled: bool, limit: int, pool: bool) -> Listing:
     shown = pooled(results) if pool else results
     jobs = most_slowed(shown, limit)
-    table = shown.statistics(settled)
+    table = group_statistics(results, settled) if pool else results.statistics(settled)
     counters, about = {} if settled else COUNTERS, estimated_mark(results)
     rows = [
         [
@@ -68,7 +70,7 @@ def _time_to_target(runs: pd.DataFrame) -> str:
     if missed.any():
         return "not reached" if missed.all() else f"reached in {(~missed).sum()} of {len(runs)}"
     by_seed = runs.groupby("seed")["time_to_target_s"].mean()
-    return milliseconds(by_seed.mean(), interval(by_seed))
+    return milliseconds(by_seed.mean(), mean_interval(by_seed))
 
 
 def accuracy_listing(results: Results, accuracy: Accuracy, limit: int) -> Listing:
@@ -92,10 +94,12 @@ def fast_forward_note(results: Results) -> list[str]:
     reasons = dict.fromkeys(filter(None, (run["not_skipped_because"] for run in runs)))
     held_back = f" Long messages stayed packets because {' and '.join(reasons)}." * bool(reasons)
     if not any(shares):
-        return [f"No bytes were skipped: every packet was simulated.{held_back}"]
-    span = " to ".join(dict.fromkeys(f"{share:.1%}" for share in (min(shares), max(shares))))
-    counts = " Counts marked ~ are estimates." if estimated_mark(results) else ""
-    return [
-        f"Fast-forward skipped {span} of the bytes; --exact simulates every packet, and --check "
-        f"measures the difference.{counts}{held_back}"
-    ]
+        note = f"No bytes were skipped: every packet was simulated.{held_back}"
+    else:
+        span = " to ".join(dict.fromkeys(f"{share:.1%}" for share in (min(shares), max(shares))))
+        counts = " Counts marked ~ are estimates." if estimated_mark(results) else ""
+        note = (
+            f"Fast-forward skipped {span} of the bytes; --exact simulates every packet, and "
+            f"--check audits each job for longer.{counts}{held_back}"
+        )
+    return [*rejection_notes(results), note]

@@ -1,15 +1,24 @@
 """Which controller is fastest: absolute iteration time, paired over seeds."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from testbed.analysis.audits import audit_sentence, audited_errors
+from testbed.intervals import CONFIDENCE, jackknife_interval
 from testbed.results.tables import PERCENTILES, Results
 
-CONFIDENCE = 0.95
 STATISTICS = {"p99": "p99 iteration time", "mean": "mean iteration time"}
-RANKING_COLUMNS = ["statistic", "cc", "time_s", "interval_s", "behind_s", "behind_interval_s"]
+RANKING_COLUMNS = [
+    *("statistic", "cc", "time_s", "interval_s", "behind_s", "behind_interval_s"),
+    *("audited_error", "audited_interval"),
+]
+P99_ITERATIONS = round(1 / (1 - PERCENTILES["p99_s"]))  # with fewer, p99 is just the maximum
+MOST_SEED_GROUPS = 30  # so that the work grows no faster than the seeds
+_FIGURE_OF: dict[str, Any] = {"p99": partial(np.quantile, q=PERCENTILES["p99_s"]), "mean": np.mean}
 
 
 @dataclass(frozen=True)
@@ -20,18 +29,10 @@ class Verdict:
     winners: dict[str, str | None]  # by statistic
     sentences: list[str]  # one for each statistic
     basis: str
+    audit: str = ""  # what is known of fast-forward's error; empty if it was not used
 
     def by(self, statistic: str) -> pd.DataFrame:
         return self.ranking[self.ranking["statistic"] == statistic]
-
-
-def interval(samples: pd.Series) -> float:
-    """Half the width of Student's confidence interval for the mean."""
-    if len(samples) < 2:
-        return np.nan
-    from scipy.special import stdtrit
-
-    return float(stdtrit(len(samples) - 1, (1 + CONFIDENCE) / 2) * samples.sem())
 
 
 def usable_warmup(results: Results) -> int:
@@ -53,66 +54,95 @@ def _paired_rows(results: Results) -> tuple[pd.DataFrame, int]:
 
 
 def verdict(results: Results) -> Verdict:
-    """A run's figure is each job's statistic, averaged over the jobs."""
+    """A figure is each job's statistic over all seeds' iterations, averaged over the jobs."""
     rows, warmup = _paired_rows(results)
     if rows.empty:
         nothing = ["No iteration finished under every controller, so there is nothing to rank."]
         return Verdict(pd.DataFrame(columns=RANKING_COLUMNS), {}, nothing, "")
-    durations = rows.groupby(["cc", "seed", "job"], sort=False)["duration_s"]
-    per_job = {"p99": durations.quantile(PERCENTILES["p99_s"]), "mean": durations.mean()}
+    errors = audited_errors(results)
+    fewest = int(rows.groupby(["cc", "job"]).size().min())
     rankings, winners, sentences = [], {}, []
-    for statistic, figures in per_job.items():
-        by_seed = figures.groupby(["seed", "cc"], sort=False).mean().unstack(sort=False)
-        ranking = _rank(by_seed).assign(statistic=statistic)[RANKING_COLUMNS]
-        winners[statistic], sentence = _judge(ranking, STATISTICS[statistic])
-        rankings.append(ranking)
+    for statistic, what in STATISTICS.items():
+        ranking = _rank(*_figures(rows, statistic), errors).assign(statistic=statistic)
+        too_few = statistic == "p99" and fewest < P99_ITERATIONS
+        winners[statistic], sentence = _judge(ranking, what, fewest if too_few else None)
+        rankings.append(ranking[RANKING_COLUMNS])
         sentences.append(sentence)
-    basis = _basis(results, rows, warmup, int(durations.size().min()))
-    return Verdict(pd.concat(rankings, ignore_index=True), winners, sentences, basis)
+    ranking = pd.concat(rankings, ignore_index=True)
+    basis = _basis(results, rows, warmup, is_audited=bool(errors["interval"].any()))
+    return Verdict(ranking, winners, sentences, basis, audit_sentence(results))
 
 
-def _rank(by_seed: pd.DataFrame) -> pd.DataFrame:
-    times = by_seed[by_seed.mean().sort_values(kind="stable").index]
-    behind = times.sub(times.iloc[:, 0], axis=0).round(9)  # less than a nanosecond is a tie
+def _figures(rows: pd.DataFrame, statistic: str) -> tuple[pd.Series, pd.DataFrame]:
+    """By controller: its figure, and its figures with each seed, or group of seeds, left out."""
+    groups = rows["seed"].factorize()[0] % MOST_SEED_GROUPS
+    by_job = {}
+    for key, own in rows.assign(group=groups).groupby(["cc", "job"], sort=False):
+        times_s, owners = own["duration_s"].to_numpy(), own["group"].to_numpy()
+        kept = [times_s, *(times_s[owners != group] for group in range(groups.max() + 1))]
+        by_job[key] = [_FIGURE_OF[statistic](each) if len(each) else np.nan for each in kept]
+    table = pd.DataFrame(by_job).T.groupby(level=0, sort=False).mean().T
+    return table.iloc[0], table.iloc[1:]
+
+
+def _rank(times_s: pd.Series, left_out_s: pd.DataFrame, errors: pd.DataFrame) -> pd.DataFrame:
+    """An interval has the spread between seeds, the audit's own, and the error that it found."""
+    times_s = times_s.sort_values(kind="stable")
+    best, left_out_s, errors = (
+        times_s.index[0],
+        left_out_s[times_s.index],
+        errors.reindex(times_s.index),
+    )
+    error_s, doubt_s = (errors[name].fillna(0) * times_s for name in ("error", "interval"))
+    behind_left_out_s = left_out_s.sub(left_out_s[best], axis=0).round(9)
+    gap_doubt_s = np.hypot(doubt_s, doubt_s[best]) * (times_s.index != best)
+    gap_spread_s = np.hypot(behind_left_out_s.apply(jackknife_interval), gap_doubt_s)
     columns = {
-        "time_s": times.mean(),
-        "interval_s": times.apply(interval),
-        "behind_s": behind.mean(),
-        "behind_interval_s": behind.apply(interval),
+        "time_s": times_s,
+        "interval_s": np.hypot(left_out_s.apply(jackknife_interval), doubt_s) + error_s.abs(),
+        "behind_s": (times_s - times_s[best]).round(9),  # less than a nanosecond is a tie
+        "behind_interval_s": gap_spread_s + (error_s - error_s[best]).abs(),
+        "audited_error": errors["error"],
+        "audited_interval": errors["interval"],
     }
-    return pd.DataFrame(columns).reset_index()
+    return pd.DataFrame(columns).rename_axis("cc").reset_index()
 
 
-def _judge(ranking: pd.DataFrame, what: str) -> tuple[str | None, str]:
+def _judge(ranking: pd.DataFrame, what: str, too_few: int | None) -> tuple[str | None, str]:
+    """`too_few` is the number of iterations, if they cannot support this statistic."""
     best, rest = ranking.iloc[0], ranking.iloc[1:]
-    time = f"{milliseconds(best['time_s'], best['interval_s'])} ms"
+    time = f"{milliseconds(best['time_s'])} ms"
     if rest.empty:
+        time = f"{milliseconds(best['time_s'], best['interval_s'])} ms"
         return None, f"The {what} under {best['cc']} is {time}."
     if not rest["behind_s"].any():
         return None, f"Every controller gives the same {what}, {time}."
     second = rest.iloc[0]
-    lead = f"{100 * second['behind_s'] / second['time_s']:.2g}% below {second['cc']}"
-    if np.isnan(best["interval_s"]):
-        lead = lead if second["behind_s"] else f"level with {second['cc']}"
+    gap, spread = (
+        100 * second[name] / second["time_s"] for name in ("behind_s", "behind_interval_s")
+    )
+    if np.isnan(spread):
+        lead = f"{gap:.2g}% below {second['cc']}" if gap else f"level with {second['cc']}"
         return None, f"With this one seed, {best['cc']} has the lowest {what}: {time}, {lead}."
+    decimals = 1 if max(gap, spread) >= 1 else 2
+    lead = f"{time}, {gap:.{decimals}f}% ± {spread:.{decimals}f}% below {second['cc']}"
     close = rest.loc[rest["behind_s"] <= rest["behind_interval_s"], "cc"]
-    if len(close):
-        return None, (
-            f"No winner on {what}: {best['cc']} is lowest at {time}, "
-            f"but within the confidence interval of {', '.join(close)}."
-        )
-    return best["cc"], f"{best['cc']} wins on {what}: {time}, {lead}."
+    if too_few is None and close.empty:
+        return best["cc"], f"{best['cc']} wins on {what}: {lead}."
+    doubt = f"within the confidence interval of {', '.join(close)}"
+    if too_few is not None:
+        doubt = f"a job has only {too_few} iterations, and p99 needs {P99_ITERATIONS}"
+    return None, f"No winner on {what}: {best['cc']} is lowest at {lead}, but {doubt}."
 
 
-def _basis(results: Results, rows: pd.DataFrame, warmup: int, fewest: int) -> str:
+def _basis(results: Results, rows: pd.DataFrame, warmup: int, is_audited: bool) -> str:
     seeds, jobs = rows["seed"].nunique(), rows["job"].nunique()
     part = f"after a warm-up of {warmup}" if warmup else "over the whole run"
-    text = f"Times are taken {part}" + (f", and averaged over {jobs} jobs. " if jobs > 1 else ". ")
-    if fewest < round(1 / (1 - PERCENTILES["p99_s"])):
-        count = f"{fewest} iteration" + "s" * (fewest > 1)
-        text += f"A job has as few as {count} in a run, so p99 is near its maximum. "
+    text = f"Times are taken {part}" + f", from all {seeds} seeds together" * (seeds > 1)
+    text += f", and averaged over {jobs} jobs. " if jobs > 1 else ". "
     if seeds > 1:
-        text += f"± is a {CONFIDENCE:.0%} confidence interval over {seeds} seeds, paired by seed."
+        text += f"± is a {CONFIDENCE:.0%} confidence interval over the seeds, paired for a gap"
+        text += ", widened by the audited error." if is_audited else "."
     else:
         no_winner = ", and so no winner" * (rows["cc"].nunique() > 1)
         text += f"One seed gives no confidence interval{no_winner}; add --seeds 5."

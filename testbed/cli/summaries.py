@@ -2,6 +2,7 @@
 
 from testbed.analysis import listings
 from testbed.analysis.accuracy import Accuracy
+from testbed.analysis.audits import audit_sentence
 from testbed.analysis.grouping import FEW_JOBS, group_names
 from testbed.analysis.verdict import Verdict, usable_warmup
 from testbed.cli.display import console, print_table
@@ -36,7 +37,7 @@ def print_results(results: Results, verdict: Verdict, accuracy: Accuracy) -> Non
     print_accuracy(results, accuracy)
     if len(verdict.by("p99")) > 1:
         print_table(*listings.ranking_listing(verdict))
-    console().print("", *verdict.sentences, sep="\n", style="bold")
+    console().print("", *verdict.sentences, *filter(None, [verdict.audit]), sep="\n", style="bold")
     console().print(verdict.basis)
     _print_notes(results.notes + listings.fast_forward_note(results))
     if "check" in results.tables:
@@ -52,15 +53,17 @@ def _print_check(results: Results) -> None:
         (
             r.cc,
             r.job,
-            r.iterations,
+            f"{r.iterations:g}",
             f"{1000 * r.exact_mean_s:.3f}",
             f"{1000 * r.mean_s:.3f}",
-            f"{r.error:+.2%}",
+            f"{r.error:+.2%}" + f" ± {r.interval:.2%}" * bool(r.interval),
         )
         for r in table.itertuples()
     ]
     headers = ["controller", "job", "iterations", "exact", "fast-forward", "error"]
-    print_table("Mean of the first iterations in ms", headers, rows, text_columns=2)
+    print_table(
+        "Mean iteration time in ms, by the audit of the first seed", headers, rows, text_columns=2
+    )
     console().print("Contending jobs are chaotic: two exact runs a microsecond apart also differ.")
 
 
@@ -73,4 +76,6 @@ def print_flows(results: Results) -> None:
     row += [f"{about * bool(run[name])}{run[name]:,}" for name in listings.COUNTERS]
     headers = ["controller", "flows", "mean", "p50", "p99", "max", *listings.COUNTERS.values()]
     print_table("Flow completion time in us", headers, [row], text_columns=1)
+    if audit := audit_sentence(results):
+        console().print(audit)
     _print_notes(results.notes + listings.fast_forward_note(results))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from testbed.engines.native import NativeLoop
 from testbed.engines.ns3 import Ns3Network
+from testbed.intervals import error_text
 from testbed.plan.fluid.choice import fast_forward
 from testbed.plan.world import Plan
 from testbed.simulation import outcome
@@ -54,7 +55,7 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
 
 
 def _announce(setup: Setup, failed: Sequence[Mapping[str, Any]], expected_s: float) -> None:
-    errors = ", ".join(f"{e['error']:+.1%} ± {e['interval']:.1%} for {e['cc']}" for e in failed)
+    errors = ", ".join(f"{error_text(e['error'], e['interval'])} for {e['cc']}" for e in failed)
     time_left = f"{expected_s:.0f} s" if expected_s < 120 else f"{expected_s / 60:.0f} minutes"
     log.warning(
         f"{setup.arm.name}, seed {setup.seed}: the audit found fast-forward off by {errors}. "

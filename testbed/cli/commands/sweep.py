@@ -71,6 +71,11 @@ def _print_times(done: "pd.DataFrame", keys: list[str]) -> None:
     more = f" (the first {MAX_LISTED} of {len(times_ms)})" * (len(times_ms) > MAX_LISTED)
     headers = [*keys, "mean", "p99", "settled mean", "settled p99"]
     if rows:
-        print_table(f"Iteration time in ms, over jobs and seeds{more}", headers, rows, len(keys))
+        print_table(
+            f"Iteration time in ms: each run's figure, averaged over jobs and seeds{more}",
+            headers,
+            rows,
+            len(keys),
+        )
     if times_ms.isna().any(axis=None):
         click.echo("-: no iteration followed the warm-up; raise --iterations or lower --warmup.")

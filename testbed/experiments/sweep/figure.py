@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import offset_copy
 from pandas.api.types import is_numeric_dtype
 
-from testbed.analysis.verdict import CONFIDENCE, interval
+from testbed.intervals import CONFIDENCE, mean_interval
 
 MAX_ROWS = 12
 MAX_TICKS = 10
@@ -81,7 +81,7 @@ def _plot(
     for index, name in enumerate(controllers):
         own = part[part["cc"] == name]
         by_seed = (1000 * own[column]).groupby([own[values.name], own["seed"]]).mean()
-        points = by_seed.groupby(level=0).agg(["mean", interval]).reindex(values)
+        points = by_seed.groupby(level=0).agg(mean="mean", interval=mean_interval).reindex(values)
         series = axes.errorbar(
             places,
             points["mean"].to_numpy(float),

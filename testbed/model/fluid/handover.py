@@ -9,18 +9,12 @@ from testbed.model.fabric.packets import new_packet
 from testbed.model.fabric.switch import forward
 from testbed.model.fabric.tables import DATA
 from testbed.model.fluid.departures import between
+from testbed.model.fluid.packet_effects import draw
 from testbed.model.fluid.tables import QUEUE_SLICES, SliceShare, Stream, StreamHop
 from testbed.model.host.nic import offer, pacing_gap_ps
 from testbed.model.jobs.transfers import pass_on
-from testbed.model.randomness import uniform
 from testbed.model.tables import NEVER, PACKETS, World
 from testbed.model.transport import kinds as transport
-
-
-@compiled
-def _draw(stream: Stream) -> float:
-    stream.mark_random += 1
-    return uniform(0, stream.mark_random)
 
 
 @compiled
@@ -34,7 +28,7 @@ def _restart(w: World, stream: Stream) -> None:
     qp.pacer.last_size_bytes = w.run.payload_bytes + w.controllers[qp.controller].header_bytes
     if stream.busy:
         gap_ps = pacing_gap_ps(w, qp.pacer.last_size_bytes, qp.flow.rate_gbps)
-        qp.pacer.last_sent_ps = now_ps - int(gap_ps * _draw(stream))
+        qp.pacer.last_sent_ps = now_ps - int(gap_ps * draw(stream))
     if qp.cnp.due_ps != NEVER:
         qp.cnp.due_ps = max(now_ps, qp.cnp.due_ps)
         set_timer(w, qp.cnp.due_ps, QP_TIMER, stream.qp)
@@ -42,7 +36,7 @@ def _restart(w: World, stream: Stream) -> None:
         first_switch = w.ports[w.stream_hops[stream.first_hop + 1].port]
         link_count = stream.link_count_ticks * stream.line_bytes
         stream.link_count_offset = link_count - first_switch.sent_bytes
-    stream.moving = _draw(stream)  # from here on, the packets that it is owed in queues
+    stream.moving = draw(stream)  # from here on, the packets that it is owed in queues
 
 
 @compiled
@@ -60,7 +54,7 @@ def _queue_packet(w: World, hop: StreamHop, share: SliceShare, arrived_ps: float
     packet.job, packet.hop = qp.job, hop.hop - 1
     travelled_ps = stream.one_way_ps * (hop.hop - qp.data_hop) / stream.hops
     packet.sent_ps = int(arrived_ps - share.wait_ps - travelled_ps)
-    packet.marked = _draw(stream) > math.exp(-share.mark_hazard)
+    packet.marked = draw(stream) > math.exp(-share.mark_hazard)
     qp.flow.sent_bytes = max(qp.flow.sent_bytes, qp.sender.next_seq)
     forward(w, hop.ingress, packet_id)
 

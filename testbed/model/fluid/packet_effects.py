@@ -15,10 +15,16 @@ UNIFORM_WIDTH = math.sqrt(12)  # of a uniform variable whose standard deviation 
 
 
 @inlined
+def draw(stream: Stream) -> float:
+    """From 0 to 1, for what depends on the phases of packets."""
+    stream.phase_random += 1
+    return uniform(0, stream.phase_random)
+
+
+@inlined
 def noise(stream: Stream) -> float:
     """With mean 0 and standard deviation 1."""
-    stream.phase_random += 1
-    return UNIFORM_WIDTH * (uniform(0, stream.phase_random) - 0.5)
+    return UNIFORM_WIDTH * (draw(stream) - 0.5)
 
 
 @inlined
@@ -38,16 +44,16 @@ def bunching(busy: float, flows: int) -> float:
 
 
 @inlined
-def queued_packets(effects: PacketEffects, stream: Stream, link_packets: float) -> float:
+def queued_packets(effects: PacketEffects, stream: Stream, packets: float) -> float:
     """The queue that a stream's packets report at a port with no standing queue.
 
     A packet leaves one behind if it waited for one flow and a second came meanwhile. Whether they
-    do depends on the flows' phases, which drift slowly.
+    do depends on the flows' phases, which drift a little with each of its `packets`.
     """
     crowding = stream.others_load**2 - stream.others_squared
     if crowding <= 0:
         return 0.0
-    renewed = link_packets / (link_packets + effects.drift_packets)
+    renewed = packets / (packets + effects.drift_packets)
     stream.phase_luck += (
         math.sqrt(renewed * (2 - renewed)) * noise(stream) - renewed * stream.phase_luck
     )

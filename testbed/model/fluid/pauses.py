@@ -3,7 +3,7 @@
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.fabric.buffer import pfc_threshold_bytes
 from testbed.model.fabric.tables import Port
-from testbed.model.fluid.packet_effects import UNIFORM_WIDTH, noise
+from testbed.model.fluid.packet_effects import draw
 from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort
 from testbed.model.tables import World
 from testbed.units import PS_PER_BYTE_AT_1_GBPS
@@ -47,7 +47,7 @@ def data_capacity(w: World, port: Port, fluid: FluidPort, from_ps: float, demand
         room = pause_threshold_bytes(w, port) - fluid.held
         if drained + PFC_GAIN * room < capacity:  # at any moment, it is somewhere in its swing
             user = w.streams[w.live_hops[fluid.first_hop].stream]
-            room += _swing_bytes(w, port) * noise(user) / UNIFORM_WIDTH
+            room += _swing_bytes(w, port) * (draw(user) - 0.5)
         allowed = max(0.0, drained + PFC_GAIN * room)
         if allowed < min(capacity, demand):
             _count_pauses(w, port, fluid, allowed / capacity)

@@ -5,7 +5,7 @@ import math
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.fabric.signals import mark_probability
 from testbed.model.fluid.departures import between
-from testbed.model.fluid.packet_effects import UNIFORM_WIDTH, noise
+from testbed.model.fluid.packet_effects import draw
 from testbed.model.fluid.pauses import data_capacity, pause_threshold_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, QUEUE_SLICES, StreamHop
 from testbed.model.fluid.telemetry import stamp_streams
@@ -106,7 +106,7 @@ def _pass_queue(
             share.end_ps, share.wait_ps = stream.end_ps, stream.wait_ps
             share.mark_hazard = stream.mark_hazard
             fluid.message_ended |= stream.end_ps < now_ps
-        leaving = marked = last_ps = last_wait_ps = 0.0
+        leaving = marked = surely_marked = last_ps = last_wait_ps = 0.0
         for age in range(whole):
             slot = (oldest + age) & (QUEUE_SLICES - 1)
             share, passed = w.slice_shares[ring + slot], w.queue_slices[first_slice + slot]
@@ -115,12 +115,14 @@ def _pass_queue(
                 last_ps = share.end_ps + last_wait_ps
                 leaving += share.size
                 marked += share.size * share.mark_hazard
+                surely_marked += share.size * (share.mark_hazard >= SURE_MARK_HAZARD)
                 share.size, hop.upstream_wait_ps = 0.0, share.wait_ps
         stream.wait_ps = hop.upstream_wait_ps
         share = w.slice_shares[ring + head_slot]
         if part > 0 and share.size > 0:
             leaving += part * share.size
             marked += part * share.size * share.mark_hazard
+            surely_marked += part * share.size * (share.mark_hazard >= SURE_MARK_HAZARD)
             share.size -= part * share.size
             stream.wait_ps = between(hop.upstream_wait_ps, share.wait_ps, done)
         _hold(w, hop, stream.moving - leaving)
@@ -132,11 +134,14 @@ def _pass_queue(
         stream.wait_ps += last_wait_ps
         stream.moving = leaving
         stream.mark_hazard = marked / leaving if marked > 0 else 0.0
+        if surely_marked > 0:  # an average would bring the first of these marks forward
+            is_sure = draw(stream) * leaving < surely_marked
+            stream.mark_hazard = SURE_MARK_HAZARD if is_sure else 0.0
         if marking_bytes + swing_bytes > w.run.lowest_kmin_bytes:
             marking = w.controllers[stream.controller].marking
             if abs(marking_bytes - marking.kmax_bytes) < swing_bytes:
                 # At the step to certain marking, it matters when in the tick its packets left.
-                seen_bytes = marking_bytes + 2 * swing_bytes * noise(stream) / UNIFORM_WIDTH
+                seen_bytes = marking_bytes + swing_bytes * (2 * draw(stream) - 1)
                 controller, hazard = -1, _hazard(mark_probability(seen_bytes, marking))
             elif stream.controller != controller:
                 controller = stream.controller

@@ -40,8 +40,8 @@ def count_link(w: World, stream: Stream, has_departure: bool) -> None:
         stream.load, stream.own_load = own_load + stream.ack_share, own_load
         stream.queue_ticks = stream.others_load = 0.0
     if stream.others_load > 0:
-        link_packets = stream.line_bytes / w.run.payload_bytes
-        stream.queue_ticks += queued_packets(w.fluid.effects, stream, link_packets) / link_packets
+        packets = queued_packets(w.fluid.effects, stream, stream.moving / w.run.payload_bytes)
+        stream.queue_ticks += packets * w.run.payload_bytes / stream.line_bytes
     if has_departure:
         departure = w.departures[departure_row(w, w.qps[stream.qp], stream.departures - 1)]
         others = (stream.load - stream.own_load) * w.fluid.ticks_per_ps

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from testbed.collectives.messages import SLICE_BYTES
 from testbed.jit.longest_paths import longest_paths
 from testbed.model.tables import SERVER_LINK
 from testbed.plan.world import Plan
@@ -58,11 +59,15 @@ class TickNeeds:
             bytes_in(rtt_ps / self._parts, rates_gbps) / plan.settings.network.payload_bytes
         )
         is_too_short = (self._parts > MOST_TICKS_PER_RTT) | (tick_packets < LEAST_TICK_PACKETS)
+        # Queues and rings are followed poorly once a tick carries more than a ring's slice.
+        slices = np.ceil(bytes_in(rtt_ps, rates_gbps) / SLICE_BYTES)
+        self._parts_for_bytes = np.minimum(MOST_TICKS_PER_RTT, slices)
         self.too_short: NDArray[np.bool_] = is_too_short & (self._parts > 1)
 
     def tick_ps(self, chosen: NDArray[np.intp]) -> int:
         """The fabric's longest round trip, or the largest whole part of it that suits all these."""
-        return max(1, round(self._rtt_ps / self._parts[chosen].max()))
+        parts = np.maximum(self._parts, self._parts_for_bytes)[chosen].max()
+        return max(1, round(self._rtt_ps / parts))
 
 
 def per_second(plan: Plan, amounts: NDArray[Any]) -> NDArray[np.float64]:

@@ -19,12 +19,12 @@ from testbed.units import PS_PER_BYTE_AT_1_GBPS, bytes_in
 QUIET_ROUND_TRIPS = 16  # a controller at rest on a calm path is called this seldom
 # From benchmarks/fit_packet_effects.py.
 PACKET_EFFECTS = {
-    "queue_packets": 0.5,
-    "queue_growth": 0.52,
-    "queue_noise": 0.35,
-    "drift_packets": 260.0,
-    "dip_depth": 0.94,
-    "dip_root_depth": 0.048,
+    "queue_packets": 0.359,
+    "queue_growth": 0.678,
+    "queue_noise": 0.387,
+    "drift_packets": 49.0,
+    "dip_depth": 1.09,
+    "dip_root_depth": 0.0239,
 }
 
 
