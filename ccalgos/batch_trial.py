@@ -1,55 +1,75 @@
-"""Whether a controller does the same with batches of ACKs as with single ones.
+"""How often fast-forward must call a controller.
 
-Fast-forward is several times faster with batches, but a file may be written as if every call stood
-for one ACK. So the same made-up ACKs go to two copies of the controller, one way and the other.
+Fewer calls are faster, but a file may be written as if every call stood for one ACK. So the same
+made-up ACKs go to copies of the controller, singly and in batches, to see what makes a difference.
 """
 
 import io
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import redirect_stdout
 from dataclasses import replace
-from types import ModuleType, SimpleNamespace
+from enum import IntEnum
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ccalgos.batches import finish_rounds
 from ccalgos.interface import BYTES_PER_US_PER_GBPS, MAX_HOPS, Feedback, Flow
+from ccalgos.parameters import Parameters
 from ccalgos.records import dtype_of
 from ccalgos.registry import Controller
 
 LINE_GBPS, BASE_RTT_US, PAYLOAD_BYTES = 100.0, 12.0, 4096
-ACK_GAP_US, BATCH_ACKS, CNP_GAP_US = 0.8, 15, 50.0
-QUEUE_PEAKS_US = (1, 3, 10, 30, 100)  # each builds up, drains and is followed by a calm spell
-QUEUE_SLOPE, CALM_US = 0.25, 250.0
+ACK_GAP_US, CNP_GAP_US = 0.8, 50.0
+TICK_ACKS, LONGEST_ACKS = 15, 240  # in one batch
+QUEUE_PEAKS_US = (1, 3, 10, 30, 100, 600)  # each builds up, drains and is followed by a calm spell
+QUEUE_SLOPE, SLOWEST_RISE_US, CALM_US = 0.25, 400.0, 250.0
 MARKED_FROM_US, ALL_MARKED_US = 1.0, 60.0
-TOLERANCE = 0.03  # of the range that a rate or window covers
-
-_known: dict[ModuleType, bool] = {}
-
-
-def takes_batches(controller: Controller) -> bool:
-    if not controller.builtin and controller.module not in _known:
-        _known[controller.module] = batch_error(controller) <= TOLERANCE
-    return controller.builtin or _known[controller.module]
+# Of the range that a rate or window covers.
+TOLERANCE, NO_DIFFERENCE = 0.03, 1e-4
 
 
-def batch_error(controller: Controller) -> float:
-    """The mean difference that batches make to the rate or the window, over its range."""
+class Listening(IntEnum):
+    """Each level is also called whenever the levels below it are."""
+
+    SIGNALS = 0  # for marks, CNPs and its timer, and now and then
+    EACH_ROUND = 1
+    EACH_TICK = 2
+    EACH_ACK = 3
+
+
+def listening_of(controller: Controller, overrides: Mapping[str, Any] = {}) -> Listening:
+    base = replace(controller, name=controller.base_name, mlcc_variant=None)
+    return _listening_of(base, controller.params(LINE_GBPS, overrides))
+
+
+@lru_cache(maxsize=64)
+def _listening_of(controller: Controller, params: Parameters) -> Listening:
     try:
         with redirect_stdout(io.StringIO()):
-            singly, batched = np.array(list(_both_ways(controller))).transpose(1, 2, 0)
+            singly, _ = _limits(controller, params, Listening.EACH_ACK)
+            spans = np.ptp(singly, axis=0)
+            scale = 1 / np.maximum(spans, 1e-9)
+            # A controller that never reacted here has shown nothing.
+            for level in (Listening.SIGNALS, Listening.EACH_ROUND) if spans.any() else ():
+                errors = np.abs(_limits(controller, params, level)[0] - singly) * scale
+                if errors.mean(axis=0).max() <= NO_DIFFERENCE:
+                    return level
+            batched, is_called = _limits(controller, params, Listening.EACH_TICK)
     except Exception:  # the run itself will explain the mistake, if it meets it
-        return math.inf
-    spans = np.maximum(np.ptp(singly, axis=1), 1e-9)
-    return float((np.abs(batched - singly).mean(axis=1) / spans).max())
+        return Listening.EACH_ACK
+    errors = (np.abs(batched - singly) * scale)[is_called]
+    return Listening.EACH_TICK if errors.mean(axis=0).max() <= TOLERANCE else Listening.EACH_ACK
 
 
 def _queue_delays_us() -> Iterator[float]:
     """One for each ACK."""
     for peak_us in QUEUE_PEAKS_US:
-        rise = np.arange(0, peak_us, QUEUE_SLOPE * ACK_GAP_US).tolist()
+        slope = max(QUEUE_SLOPE, peak_us / SLOWEST_RISE_US)
+        rise = np.arange(0, peak_us, slope * ACK_GAP_US).tolist()
         yield from [0.0] * round(CALM_US / ACK_GAP_US) + rise + rise[::-1]
     yield from [0.0] * round(CALM_US / ACK_GAP_US)
 
@@ -78,11 +98,10 @@ def _zeroed(layout: np.dtype[Any]) -> Any:
 
 
 class _Sender:
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, params: Parameters) -> None:
         self._hooks, self._fed_us = controller.hooks, 0.0
         self.flow = Flow(payload_bytes=PAYLOAD_BYTES)
-        state = _zeroed(dtype_of(controller.state_class))
-        self._records = self.flow, state, controller.params(LINE_GBPS)
+        self._records = self.flow, _zeroed(dtype_of(controller.state_class)), params
         self._call("start")
 
     def _call(self, hook: str, *feedback: Feedback) -> None:
@@ -95,32 +114,32 @@ class _Sender:
         if self.flow.timer_us <= now_us:
             self._call("on_timer")
         self.flow.acked_bytes += feedback.acked_bytes
-        self._call("on_feedback", replace(feedback, elapsed_us=now_us - self._fed_us))
-        self._fed_us = now_us
-
-    def limits(self) -> tuple[float, float]:
-        return self.flow.rate_gbps, min(self.flow.window_bytes, 1e12)
+        feedback.elapsed_us, self._fed_us = now_us - self._fed_us, now_us
+        self._call("on_feedback", feedback)
 
 
-def _both_ways(controller: Controller) -> Iterator[list[tuple[float, float]]]:
-    """The two senders' limits after each batch, which ends where fast-forward would end it."""
-    signals, singly, batched = controller.signals, _Sender(controller), _Sender(controller)
-    rounds, sent_bytes, marked_bytes, cnp_us = SimpleNamespace(round_end_bytes=0), 0, 0, 0.0
+def _limits(
+    controller: Controller, params: Parameters, listening: Listening
+) -> tuple[NDArray[np.float64], list[bool]]:
+    """The rate and window after each ACK, and whether the controller was called for it."""
+    signals, sender = controller.signals, _Sender(controller, params)
+    flow, rounds = sender.flow, SimpleNamespace(round_end_bytes=0)
+    longest = {Listening.EACH_ACK: 1, Listening.EACH_TICK: TICK_ACKS}.get(listening, LONGEST_ACKS)
+    sent_bytes, marked_bytes, cnp_us, limits, is_called = 0, 0, 0.0, [], []
     for number, ack in enumerate(_acks(), 1):
-        now_us = number * ACK_GAP_US
-        sent_bytes = max(sent_bytes, PAYLOAD_BYTES * (number + int(ack.rtt_us / ACK_GAP_US)))
+        now_us, acked_bytes = number * ACK_GAP_US, number * PAYLOAD_BYTES
+        sent_bytes = max(sent_bytes, acked_bytes + PAYLOAD_BYTES * int(ack.rtt_us / ACK_GAP_US))
         if signals.cnp and ack.marked_bytes and now_us >= cnp_us:
             cnp_us = now_us + CNP_GAP_US
-            for sender in (singly, batched):
-                sender.feed(now_us, sent_bytes, Feedback(cnps=1))
-        singly.feed(now_us, sent_bytes, ack)
+            sender.feed(now_us, sent_bytes, Feedback(cnps=1))
         marked_bytes += ack.marked_bytes
-        ends_round = finish_rounds(singly.flow, rounds, ack)
-        is_urgent = (signals.ecn_echo and ack.marked_bytes) or batched.flow.timer_us <= now_us
-        if ends_round or is_urgent or number % BATCH_ACKS == 0:
-            acked_bytes = singly.flow.acked_bytes - batched.flow.acked_bytes
-            batched.feed(
-                now_us, sent_bytes, replace(ack, acked_bytes=acked_bytes, marked_bytes=marked_bytes)
-            )
+        ends_round = listening >= Listening.EACH_ROUND and acked_bytes > rounds.round_end_bytes
+        is_urgent = (signals.ecn_echo and ack.marked_bytes > 0) or flow.timer_us <= now_us
+        is_called.append(ends_round or is_urgent or number % longest == 0)
+        if is_called[-1]:
+            ack.acked_bytes, ack.marked_bytes = acked_bytes - flow.acked_bytes, marked_bytes
             marked_bytes = 0
-            yield [singly.limits(), batched.limits()]
+            sender.feed(now_us, sent_bytes, ack)
+            finish_rounds(flow, rounds, ack)
+        limits.append((flow.rate_gbps, min(flow.window_bytes, 1e12)))
+    return np.array(limits), is_called

@@ -166,5 +166,6 @@ class World(Bundle):
     port_order: Table[int]  # every port after those that feed it
     hop_order: Table[int]  # by port
     live_streams: Table[int]
+    arriving_streams: Table[int]  # those with a milestone to deliver after this tick
     live_hops: Table[LiveHop]
     live_ports: Table[int]  # a bit for each place in `port_order`

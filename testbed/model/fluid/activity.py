@@ -5,6 +5,7 @@ import math
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.events import TICK, set_timer
 from testbed.model.fabric.link import count_data
+from testbed.model.fluid.feedback import end_rest
 from testbed.model.fluid.packet_effects import bunching, wait_variance
 from testbed.model.fluid.sending import paced_speed
 from testbed.model.fluid.tables import REVIEW_TICKS, Stream
@@ -105,7 +106,8 @@ def wake_stream(w: World, stream_id: int, posted_before: int) -> None:
             schedule_tick(w)
     if not stream.busy:
         stream.busy = True
-        stream.quiet_ps = stream.quiet_until_ps = 0.0
+        end_rest(stream)
+        stream.report_due_ps = 0.0
         catch_up(w, stream.qp, max(now_ps, qp.last_feedback_ps))
     stream.end_ps = w.fluid.next_tick_ps
     if stream.sent >= posted_before:

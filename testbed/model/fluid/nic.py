@@ -1,8 +1,8 @@
 """A NIC that several streams share, or that PFC may pause: round robin gives equal shares."""
 
 from testbed.jit.compiler import compiled, inlined
+from testbed.model.fluid.acks import foreseen_acks, heard_until_ps
 from testbed.model.fluid.departures import departed_by
-from testbed.model.fluid.feedback import foreseen_acks, heard_until_ps
 from testbed.model.fluid.pauses import data_capacity
 from testbed.model.fluid.sending import paced_speed, window_bytes
 from testbed.model.fluid.tables import FluidPort, Stream

@@ -39,9 +39,11 @@ def _count_pauses(w: World, port: Port, fluid: FluidPort, open_share: float) -> 
 @inlined
 def data_capacity(w: World, port: Port, fluid: FluidPort, from_ps: float, demand: float) -> float:
     """From `from_ps` to the tick's end. PFC holds what the far switch keeps near its threshold."""
-    packet_bytes, fluid.packet_bytes = port.sent_bytes - fluid.packet_bytes, port.sent_bytes
-    capacity = max(0.0, fluid.capacity - fluid.ack_load - packet_bytes)
-    capacity *= (w.run.now_ps - from_ps) * w.fluid.ticks_per_ps
+    capacity = fluid.capacity - fluid.ack_load
+    if fluid.carries_packets:
+        capacity -= port.sent_bytes - fluid.packet_bytes
+        fluid.packet_bytes = port.sent_bytes
+    capacity = max(0.0, capacity) * (w.run.now_ps - from_ps) * w.fluid.ticks_per_ps
     if fluid.held > CRUMB_BYTES:
         drained = fluid.output - (fluid.held - fluid.held_before)
         room = pause_threshold_bytes(w, port) - fluid.held

@@ -27,7 +27,7 @@ def _hold(w: World, hop: StreamHop, change: float) -> None:
 
 
 @inlined
-def _join_queue(w: World, port_id: int, arrived: float, from_ps: float, until_ps: float) -> int:
+def _join_queue(w: World, port_id: int, arrived: float, from_ps: float) -> int:
     """The slice that this tick's arrivals belong to. A long queue has longer slices."""
     fluid = w.fluid_ports[port_id]
     slot = (fluid.oldest_slice + fluid.slices - 1) & (QUEUE_SLICES - 1)
@@ -45,7 +45,10 @@ def _join_queue(w: World, port_id: int, arrived: float, from_ps: float, until_ps
         newest.size, newest.left, newest.start_ps = 0.0, 0.0, from_ps
     newest.size += arrived
     newest.left += arrived
-    newest.end_ps = until_ps
+    newest.end_ps = from_ps
+    for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
+        stream = w.streams[w.live_hops[index].stream]
+        newest.end_ps = max(newest.end_ps, stream.end_ps * (stream.moving > 0))
     return slot
 
 
@@ -57,20 +60,13 @@ def _hazard(chance: float) -> float:
 
 
 @compiled
-def _pass_queue(
-    w: World,
-    port_id: int,
-    capacity: float,
-    arrived: float,
-    from_ps: float,
-    until_ps: float,
-) -> None:
+def _pass_queue(w: World, port_id: int, capacity: float, arrived: float, from_ps: float) -> None:
     port, fluid = w.ports[port_id], w.fluid_ports[port_id]
     now_ps, before, oldest = w.run.now_ps, fluid.backlog, fluid.oldest_slice
     first_slice = port_id * QUEUE_SLICES
     busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
     ps_per_byte = (now_ps - busy_from_ps) / max(1.0, capacity)
-    newest = _join_queue(w, port_id, arrived, from_ps, until_ps)
+    newest = _join_queue(w, port_id, arrived, from_ps)
     whole, part, done, wait_ps = 0, 0.0, 0.0, 0.0
     while whole < fluid.slices:
         head = w.queue_slices[first_slice + ((oldest + whole) & (QUEUE_SLICES - 1))]
@@ -156,16 +152,15 @@ def _pass_queue(
 def serve(w: World, port_id: int) -> None:
     """Turn each stream's `moving` from what arrives into what leaves, and add to its signals."""
     fluid = w.fluid_ports[port_id]
-    arrived, from_ps, until_ps = 0.0, float(w.run.now_ps), 0.0
+    arrived, from_ps = 0.0, float(w.run.now_ps)
     for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
         stream = w.streams[w.live_hops[index].stream]
-        if stream.moving > 0:
-            arrived += stream.moving
-            from_ps, until_ps = min(from_ps, stream.start_ps), max(until_ps, stream.end_ps)
+        arrived += stream.moving
+        from_ps = min(from_ps, stream.start_ps + (stream.moving == 0) * w.fluid.tick_ps)
     busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
     capacity = data_capacity(w, w.ports[port_id], fluid, busy_from_ps, fluid.backlog + arrived)
     fluid.output = min(capacity, fluid.backlog + arrived)
     if fluid.slices or arrived > capacity + CRUMB_BYTES:
-        _pass_queue(w, port_id, capacity, arrived, from_ps, until_ps)
+        _pass_queue(w, port_id, capacity, arrived, from_ps)
     if w.run.telemetry_stride:
         stamp_streams(w, fluid)

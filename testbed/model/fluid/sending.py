@@ -1,5 +1,7 @@
 """A stream's sender: pacing and the window, between two changes of either."""
 
+import math
+
 from testbed.jit.compiler import inlined
 from testbed.model.fluid.tables import Stream
 from testbed.model.tables import QueuePair, World
@@ -30,7 +32,8 @@ def repace(w: World, stream: Stream, qp: QueuePair, old_speed: float) -> None:
     speed = paced_speed(stream, qp)
     if abs(speed - old_speed) < SLIGHT_CHANGE * speed or stream.sent >= qp.sender.posted_bytes:
         return
-    begun = (stream.sent - stream.heard) % w.run.payload_bytes
+    packets = (stream.sent - stream.heard) * w.fluid.packets_per_byte
+    begun = (packets - math.floor(packets + 1e-9)) * w.run.payload_bytes
     stream.clock_ps += max(begun / speed - begun / old_speed, (begun - w.run.payload_bytes) / speed)
 
 

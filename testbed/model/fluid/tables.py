@@ -27,6 +27,7 @@ class Fluid:
     tick_ps: int
     ticks_per_ps: float
     ticks_per_rtt: float  # in the fabric's longest base round trip
+    packets_per_byte: float  # of payload
     tick_start_ps: float  # of the tick being worked out, which has just ended
     next_tick_ps: int  # 0 while nothing flows
     ticks: int
@@ -91,16 +92,12 @@ class Stream:
     # Back at the sender.
     departures_heard: int
     heard: float  # the position acknowledged, of which the controller may not have been told
-    heard_ps: float  # when the last ACK came, and what it carried
-    heard_wait_ps: float
-    heard_count_ticks: float
-    heard_queue_ticks: float
     marks: int  # among the ACKs that the controller has not been told of
     hazard_to_mark: float  # what is left until the next mark
     round_end_bytes: int  # kept by `finish_rounds`
-    quiet_until_ps: float  # its controller is at rest, and need not be called while all is calm
-    quiet_ps: float
-    longest_quiet_ps: float
+    steady_ps: float  # how long its controller has changed almost nothing on a calm path
+    report_due_ps: float  # when it is told of ACKs at the latest
+    longest_batch_ps: float
 
     # Its path.
     round_trip_ps: float  # without data queues
@@ -124,8 +121,11 @@ class Stream:
     hops: Int32
     marking_port: Int32
     telemetry: bool
-    hears_each_ack: bool  # its controller cannot take them in batches
+    hears_each_ack: bool  # when its controller must be called; see `ccalgos.batch_trial`
+    hears_each_tick: bool
+    hears_each_round: bool
     hears_each_mark: bool
+    is_at_rest: bool  # steady for so long that batches may span round trips
     live: bool  # it counts as a user of its ports
     busy: bool  # it has bytes that are not acknowledged
     alone: bool  # it has every port to itself
@@ -187,6 +187,7 @@ class FluidPort:
     slices: Int32
     message_ended: bool  # in the newest slice
     on_nic: bool
+    carries_packets: bool
     can_queue_alone: bool  # it can be slower than what feeds it, so even one stream may queue
 
 

@@ -53,3 +53,4 @@ def count_link(w: World, stream: Stream, has_departure: bool) -> None:
         departure.end_queue_ticks = stream.queue_ticks
     stream.link_count_ticks += stream.load
     stream.earlier_queue_ticks = stream.queue_ticks
+    stream.load = stream.own_load = stream.queue_ticks = stream.others_load = 0.0

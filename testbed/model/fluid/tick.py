@@ -4,10 +4,10 @@ import math
 
 from testbed.jit.compiler import compiled, inlined
 from testbed.jit.numba_internals import trailing_zeros
+from testbed.model.fluid.acks import hear_and_send
 from testbed.model.fluid.activity import relist, review, schedule_tick
 from testbed.model.fluid.delivery import deliver, receive
 from testbed.model.fluid.departures import departure_row
-from testbed.model.fluid.feedback import hear_and_send
 from testbed.model.fluid.handover import hand_over
 from testbed.model.fluid.nic import share_nic
 from testbed.model.fluid.queues import serve
@@ -26,9 +26,6 @@ def _begin(w: World, stream: Stream) -> None:
     stream.top_speed = stream.limit * stream.payload_share * w.fluid.ticks_per_ps
     stream.earlier_wait_ps = stream.wait_ps
     stream.wait_ps = stream.mark_hazard = 0.0
-    stream.load = stream.own_load = stream.queue_ticks = stream.others_load = (
-        stream.others_squared
-    ) = 0.0
 
 
 @inlined
@@ -50,7 +47,8 @@ def _depart(w: World, stream: Stream, qp: QueuePair) -> bool:
 
 
 @inlined
-def _finish(w: World, stream_id: int) -> None:
+def _finish(w: World, stream_id: int) -> bool:
+    """Returns whether it has a milestone to deliver."""
     stream = w.streams[stream_id]
     qp = w.qps[stream.qp]
     has_departure = stream.busy and _depart(w, stream, qp)
@@ -59,13 +57,13 @@ def _finish(w: World, stream_id: int) -> None:
     if stream.is_near_pfc_threshold and not stream.queues_everywhere:
         stream.queues_everywhere = True
         relist(w, stream)
-    is_heard = stream.departures_heard == stream.departures and qp.cnp.due_ps == NEVER
-    stream.busy = (
-        stream.departed < qp.sender.posted_bytes
-        or stream.sent < qp.sender.posted_bytes
-        or not is_heard
-    )
+    is_unheard = (stream.departures_heard < stream.departures) | (qp.cnp.due_ps != NEVER)
+    stream.busy = (min(stream.sent, stream.departed) < qp.sender.posted_bytes) | is_unheard
     _begin(w, stream)
+    if qp.messages.next_milestone > stream.departed:
+        receive(w, qp, int(stream.departed))
+        return False
+    return True
 
 
 @compiled
@@ -89,8 +87,10 @@ def on_tick(w: World) -> None:
         while bits:
             serve(w, w.port_order[64 * word + int(trailing_zeros(bits))])
             bits &= bits - 1
+    arriving = 0
     for index in range(streams):
-        _finish(w, w.live_streams[index])
+        w.arriving_streams[arriving] = w.live_streams[index]
+        arriving += _finish(w, w.live_streams[index])
     fluid.ticks += 1
     if fluid.ticks % REVIEW_TICKS == 0:
         review(w)
@@ -100,13 +100,8 @@ def on_tick(w: World) -> None:
     if fluid.live_streams:
         schedule_tick(w)
     # Last, since what arrives may post bytes for the next tick, and wake more streams.
-    for index in range(fluid.live_streams):
-        stream = w.streams[w.live_streams[index]]
-        qp = w.qps[stream.qp]
-        if qp.messages.next_milestone <= stream.departed:
-            deliver(w, w.live_streams[index])
-        else:
-            receive(w, qp, int(stream.departed))
+    for index in range(arriving):
+        deliver(w, w.arriving_streams[index])
     if fluid.received_bytes >= fluid.stop_at_bytes:
         w.run.budget = 0
     if fluid.hands_over:

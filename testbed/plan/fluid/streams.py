@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ccalgos.batch_trial import takes_batches
+from ccalgos.batch_trial import Listening, listening_of
 from testbed.model.fluid.tables import QUEUE_SLICES
 from testbed.model.tables import FLUID, NEVER, NONE
 from testbed.plan.fluid.latency import longest_rtt_ps, one_way_ps, phase_gap_ps
 from testbed.plan.ports import set_rate
 from testbed.plan.world import Plan
+from testbed.scenario.arms import parameter_overrides
 from testbed.units import PS_PER_BYTE_AT_1_GBPS, bytes_in
 
-QUIET_ROUND_TRIPS = 16  # a controller at rest on a calm path is called this seldom
+LONGEST_BATCH_RTTS = 16  # for a controller that is at rest, or that ignores plain ACKs
 # From benchmarks/fit_packet_effects.py.
 PACKET_EFFECTS = {
     "queue_packets": 0.359,
@@ -37,6 +38,7 @@ def write_streams(
     _write_port_order(plan, paths)
     fluid = world["fluid"]
     fluid["tick_ps"], fluid["ticks_per_ps"] = tick_ps, 1 / tick_ps
+    fluid["packets_per_byte"] = 1 / plan.settings.network.payload_bytes
     fluid["ticks_per_rtt"] = longest_rtt_ps(plan) / tick_ps
     fluid["streams"], fluid["stop_at_bytes"] = len(chosen), NEVER
     world.allocate("job_progress", len(world["jobs"]))["watched_bytes"] = NEVER
@@ -64,9 +66,11 @@ def write_streams(
     world["hop_order"] = np.argsort(hops["port"], kind="stable")
     world.allocate("slice_shares", len(hops) * QUEUE_SLICES)
     world.allocate("live_streams", len(streams))
+    world.allocate("arriving_streams", len(streams))
     world.allocate("live_hops", len(hops))
     _write_delays(plan, controls)
     _write_fluid_ports(plan)
+    world["fluid_ports"]["carries_packets"] = carries_packets
     world["fluid_ports"]["can_queue_alone"] |= carries_packets
     _write_phase_keys(plan, own["job"])
 
@@ -104,10 +108,13 @@ def _write_listening(plan: Plan, own: NDArray[Any]) -> None:
     world, controllers = plan.world, [tenant.controller for tenant in plan.traffic.tenants]
     streams = world["streams"]
     streams["hears_each_mark"] = np.array([c.signals.ecn_echo for c in controllers])[own["job"]]
-    streams["hears_each_ack"] = ~np.array(list(map(takes_batches, controllers)))[own["job"]]
-    longest_ps = QUIET_ROUND_TRIPS * longest_rtt_ps(plan)
-    longest_ps = np.minimum(longest_ps, phase_gap_ps(plan)[streams["qp"]] / 2)
-    streams["longest_quiet_ps"] = np.where(streams["hears_each_ack"], 0, longest_ps)
+    needs = [listening_of(c, parameter_overrides(plan.settings, c)) for c in controllers]
+    listening = np.array(needs)[own["job"]]
+    streams["hears_each_ack"] = listening == Listening.EACH_ACK
+    streams["hears_each_tick"] = listening == Listening.EACH_TICK
+    streams["hears_each_round"] = listening >= Listening.EACH_ROUND
+    longest_ps = LONGEST_BATCH_RTTS * longest_rtt_ps(plan)
+    streams["longest_batch_ps"] = np.minimum(longest_ps, phase_gap_ps(plan)[streams["qp"]] / 2)
     # Keyed by job, so that a job that shares nothing draws the same marks as it does alone.
     for job in np.unique(own["job"]):
         random, of_job = np.random.default_rng(world["jobs"]["seed"][job]), own["job"] == job
