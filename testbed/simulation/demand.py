@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from testbed.model.tables import NONE
 from testbed.simulation.driver import Driver
-from testbed.simulation.meters import port_bytes
+from testbed.simulation.meters import port_bytes, reading_ps
 
 BINS = 144  # per iteration
 
@@ -36,10 +36,9 @@ class DemandProbe:
         self._sample()
         now_ps = self._driver.now_ps
         span_ps = max(self._mean_ps, now_ps - self._samples[0][0])
-        # Fluid moves in ticks, so a sample between two would make a full link seem uneven too.
-        tick_ps = int(self._world["fluid"]["tick_ps"]) or 1
-        ticks = (now_ps + span_ps // (2 * BINS)) // tick_ps + 1
-        self._driver.at(ticks * tick_ps + (tick_ps > 1), self._keep_sampling)
+        self._driver.at(
+            reading_ps(self._world, now_ps + span_ps // (2 * BINS) + 1), self._keep_sampling
+        )
 
     def _close_iteration(self, job: int, row: Any) -> None:
         start_ps = self._driver.plan.traffic.tenants[job].start_ps

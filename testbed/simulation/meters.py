@@ -10,6 +10,12 @@ from testbed.jit.bundles import Storage
 from testbed.model.fluid.tables import REVIEW_TICKS
 
 
+def reading_ps(world: Storage, earliest_ps: int) -> int:
+    """When to read the meters. Fluid moves in ticks, and between two a link's rate seems wrong."""
+    tick_ps = int(world["fluid"]["tick_ps"])
+    return -(-(earliest_ps - 1) // tick_ps) * tick_ps + 1 if tick_ps else earliest_ps
+
+
 def port_bytes(world: Storage) -> NDArray[np.int64]:
     """Per port, data and ACKs."""
     fluid_ports, hops = world["fluid_ports"], world["stream_hops"]

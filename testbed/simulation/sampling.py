@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from testbed.model.tables import NONE, SERVER_LINK
 from testbed.simulation.driver import Driver
-from testbed.simulation.meters import hop_meter
+from testbed.simulation.meters import hop_meter, reading_ps
 from testbed.units import PS_PER_S
 
 MAX_SAMPLES = 2048
@@ -86,7 +86,7 @@ class Sampler:
         if len(self._samples) > MAX_SAMPLES:
             del self._samples[1::2]
             self._period_ps *= 2
-        self._driver.at(self._driver.now_ps + self._period_ps, self._sample)
+        self._driver.at(reading_ps(world, self._driver.now_ps + self._period_ps), self._sample)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """Rates and counts cover the time since the previous row; the rest are instants."""

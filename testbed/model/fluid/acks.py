@@ -117,6 +117,8 @@ def foreseen_acks(w: World, stream: Stream, qp: QueuePair) -> float:
     if qp.flow.window_bytes > UNLIMITED_BYTES:
         return 0.0
     unknown_ps = max(0.0, w.run.now_ps - stream.round_trip_ps - stream.start_ps)
+    if stream.earlier_wait_ps > w.fluid.tick_ps:  # those bytes are in the queue already
+        return stream.last_departed * unknown_ps * w.fluid.ticks_per_ps
     return window_bytes(qp) * unknown_ps / (stream.round_trip_ps + stream.earlier_wait_ps)
 
 

@@ -7,7 +7,13 @@ from testbed.jit.compiler import compiled, inlined
 from testbed.jit.controllers import make_jitable
 from testbed.model.fluid.departures import between
 from testbed.model.fluid.packet_effects import noise
-from testbed.model.fluid.sending import paced_speed, repace, send_until, window_bytes
+from testbed.model.fluid.sending import (
+    UNLIMITED_BYTES,
+    paced_speed,
+    repace,
+    send_until,
+    window_bytes,
+)
 from testbed.model.fluid.tables import CRUMB_BYTES, Departure, Stream
 from testbed.model.host.cnp import note_cnp_sent
 from testbed.model.host.controller import blank_feedback, deliver_feedback
@@ -78,10 +84,10 @@ def report_acks(
     feedback.rtt_us = max(stream.idle_round_trip_ps, rtt_ps) * (1 / PS_PER_US)
     if stream.telemetry:
         _add_telemetry(w, stream, qp, departure, share)
-    rate_gbps, window = flow.rate_gbps, flow.window_bytes
+    rate_gbps, window = flow.rate_gbps, min(UNLIMITED_BYTES, flow.window_bytes)
     _call_controller(w, stream, qp, int(at_ps))
     has_moved = abs(flow.rate_gbps - rate_gbps) > STEADY_CHANGE * rate_gbps
-    has_moved |= abs(flow.window_bytes - window) > STEADY_CHANGE * window
+    has_moved |= abs(min(UNLIMITED_BYTES, flow.window_bytes) - window) > STEADY_CHANGE * window
     ends_round = batches.finish_rounds(flow, stream, feedback) > 0
     steady_ps = (stream.steady_ps + ends_round * stream.round_trip_ps) * (not has_moved)
     stream.steady_ps = min(stream.longest_batch_ps, steady_ps)

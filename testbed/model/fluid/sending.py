@@ -3,7 +3,7 @@
 import math
 
 from testbed.jit.compiler import inlined
-from testbed.model.fluid.tables import Stream
+from testbed.model.fluid.tables import CRUMB_BYTES, Stream
 from testbed.model.tables import QueuePair, World
 from testbed.model.transport.window import most_in_flight_bytes
 from testbed.units import PS_PER_BYTE_AT_1_GBPS
@@ -34,7 +34,13 @@ def repace(w: World, stream: Stream, qp: QueuePair, old_speed: float) -> None:
         return
     packets = (stream.sent - stream.heard) * w.fluid.packets_per_byte
     begun = (packets - math.floor(packets + 1e-9)) * w.run.payload_bytes
-    stream.clock_ps += max(begun / speed - begun / old_speed, (begun - w.run.payload_bytes) / speed)
+    if begun < CRUMB_BYTES:  # its window has held it since the last packet
+        payload_ps = w.run.payload_bytes * (1 / speed - 1 / old_speed)
+        stream.clock_ps = max(stream.clock_ps, stream.moved_ps + payload_ps)
+    else:
+        stream.clock_ps += max(
+            begun / speed - begun / old_speed, (begun - w.run.payload_bytes) / speed
+        )
 
 
 @inlined
@@ -58,3 +64,4 @@ def send_until(w: World, stream: Stream, qp: QueuePair, until_ps: float, acked: 
             stream.end_ps = last_ps + (qp.sender.posted_bytes - last) / stream.top_speed
             stream.clock_ps = last_ps + (qp.sender.posted_bytes - last) / speed
     stream.sent = max(start, min(end, stream.send_limit, float(qp.sender.posted_bytes)))
+    stream.moved_ps = until_ps if stream.sent > start else stream.moved_ps

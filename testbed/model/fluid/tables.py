@@ -73,6 +73,7 @@ class Stream:
     sent: float  # a position
     sent_before: float  # at the tick's start
     clock_ps: float  # it has sent all that it could until then
+    moved_ps: float  # when it last sent anything
     send_limit: float  # the position that its NIC allows in this tick,
     top_speed: float  # and the payload a picosecond
     speed: float  # payload a picosecond, lately
@@ -82,6 +83,7 @@ class Stream:
 
     # Out of the fabric.
     departed: float  # a position
+    last_departed: float  # the payload in the last tick
     departures: int  # written so far
     arrival_ps: int  # of the next milestone, if that has left the fabric; else NEVER
     earlier_wait_ps: float

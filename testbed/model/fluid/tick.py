@@ -34,6 +34,7 @@ def _depart(w: World, stream: Stream, qp: QueuePair) -> bool:
     if stream.backlog < CRUMB_BYTES:
         stream.backlog = 0.0
     departed = float(int(stream.sent - stream.backlog * stream.payload_share + CRUMB_BYTES))
+    stream.last_departed = departed - stream.departed
     if departed <= stream.departed:
         return False
     departure = w.departures[departure_row(w, qp, stream.departures)]
