@@ -28,7 +28,9 @@ TICK_ACKS, LONGEST_ACKS = 15, 240  # in one batch
 QUEUE_PEAKS_US = (1, 3, 10, 30, 100, 600)  # each builds up, drains and is followed by a calm spell
 QUEUE_SLOPE, SLOWEST_RISE_US, CALM_US = 0.25, 400.0, 250.0
 MARKED_FROM_US, ALL_MARKED_US = 1.0, 60.0
-# Of the range that a rate or window covers.
+LIMITS = slice(2)  # the rate and window, among the values that are compared
+LARGEST = 1e12  # stands for an infinite window or time
+# Of the range that a value covers.
 TOLERANCE, NO_DIFFERENCE = 0.02, 1e-4
 
 
@@ -50,15 +52,15 @@ def listening_of(controller: Controller, overrides: Mapping[str, Any] = {}) -> L
 def _listening_of(controller: Controller, params: Parameters) -> Listening:
     try:
         with redirect_stdout(io.StringIO()):
-            singly, _ = _limits(controller, params, Listening.EACH_ACK)
+            singly, _ = _trial(controller, params, Listening.EACH_ACK)
             spans = np.ptp(singly, axis=0)
             scale = 1 / np.maximum(spans, 1e-9)
             # A controller that never reacted here has shown nothing.
-            for level in (Listening.SIGNALS, Listening.EACH_ROUND) if spans.any() else ():
-                errors = np.abs(_limits(controller, params, level)[0] - singly) * scale
-                if errors.mean(axis=0).max() <= NO_DIFFERENCE:
+            for level in (Listening.SIGNALS, Listening.EACH_ROUND) if spans[LIMITS].any() else ():
+                errors = np.abs(_trial(controller, params, level)[0] - singly) * scale
+                if errors[:, LIMITS].mean(axis=0).max() <= NO_DIFFERENCE:
                     return level
-            batched, is_called = _limits(controller, params, Listening.EACH_TICK)
+            batched, is_called = _trial(controller, params, Listening.EACH_TICK)
     except Exception:  # the run itself will explain the mistake, if it meets it
         return Listening.EACH_ACK
     errors = (np.abs(batched - singly) * scale)[is_called]
@@ -103,13 +105,18 @@ class _Sender:
     def __init__(self, controller: Controller, params: Parameters) -> None:
         self._hooks, self._fed_us = controller.hooks, 0.0
         self.flow = Flow(payload_bytes=PAYLOAD_BYTES)
-        self._records = self.flow, _zeroed(dtype_of(controller.state_class)), params
+        self._state = _zeroed(dtype_of(controller.state_class))
+        self._records = self.flow, self._state, params
         self._call("start")
 
     def _call(self, hook: str, *feedback: Feedback) -> None:
         if hook in self._hooks:
             self._hooks[hook](*self._records, *feedback)
             self.flow.rate_gbps = min(LINE_GBPS, self.flow.rate_gbps)
+
+    def values(self) -> list[float]:
+        numbers = (each for each in vars(self._state).values() if isinstance(each, int | float))
+        return [self.flow.rate_gbps, self.flow.window_bytes, *numbers]
 
     def feed(self, now_us: float, sent_bytes: int, feedback: Feedback) -> None:
         self.flow.now_us, self.flow.sent_bytes = now_us, sent_bytes
@@ -120,14 +127,15 @@ class _Sender:
         self._call("on_feedback", feedback)
 
 
-def _limits(
+def _trial(
     controller: Controller, params: Parameters, listening: Listening
 ) -> tuple[NDArray[np.float64], list[bool]]:
-    """The rate and window after each ACK, and whether the controller was called for it."""
+    """After each ACK: the rate, window and state, and whether the controller was called for it."""
     signals, sender = controller.signals, _Sender(controller, params)
     flow, rounds = sender.flow, SimpleNamespace(round_end_bytes=0)
     longest = {Listening.EACH_ACK: 1, Listening.EACH_TICK: TICK_ACKS}.get(listening, LONGEST_ACKS)
-    sent_bytes, marked_bytes, cnp_us, limits, is_called = 0, 0, 0.0, [], []
+    sent_bytes, marked_bytes, cnp_us, is_called = 0, 0, 0.0, []
+    values: list[list[float]] = []
     for number, ack in enumerate(_acks(), 1):
         now_us, acked_bytes = number * ACK_GAP_US, number * PAYLOAD_BYTES
         sent_bytes = max(sent_bytes, acked_bytes + PAYLOAD_BYTES * int(ack.rtt_us / ACK_GAP_US))
@@ -143,5 +151,5 @@ def _limits(
             marked_bytes = 0
             sender.feed(now_us, sent_bytes, ack)
             finish_rounds(flow, rounds, ack)
-        limits.append((flow.rate_gbps, min(flow.window_bytes, 1e12)))
-    return np.array(limits), is_called
+        values.append(sender.values() if is_called[-1] or not values else values[-1])
+    return np.clip(values, -LARGEST, LARGEST), is_called
