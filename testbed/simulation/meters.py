@@ -36,11 +36,11 @@ def hop_meter(world: Storage, hops: NDArray[np.intp]) -> Callable[[], NDArray[np
 
 
 def _uncounted(world: Storage, fluid_hops: NDArray[np.intp]) -> NDArray[Any]:
-    """What has left the fabric since the review, and what waits beyond each of these hops."""
+    """What has been sent since the review's count, less what still waits at or before each hop."""
     streams, hops = world["streams"], world["stream_hops"]
     own = hops["stream"][fluid_hops]
-    pending = (streams["departed"][own] - streams["counted"][own]) * streams["wire_factor"][own]
-    beyond = streams["first_hop"][own] + streams["hops"][own] - fluid_hops - 1
-    for step in range(1, beyond.max(initial=0) + 1):
-        pending[beyond >= step] += hops["backlog"][fluid_hops[beyond >= step] + step]
+    pending = (streams["sent"][own] - streams["counted"][own]) * streams["wire_factor"][own]
+    earlier = fluid_hops - streams["first_hop"][own]
+    for step in range(earlier.max(initial=0)):
+        pending[earlier > step] -= hops["backlog"][fluid_hops[earlier > step] - step]
     return pending
