@@ -43,7 +43,7 @@ def job(size_mb: float, collective: str = "all_reduce", ranks: int = 16, **keys:
 def jobs_case(cc: str, *jobs: Any, exact: bool = True, **keys: Any) -> Case:
     jobs = jobs or (job(8 if exact else 200, copies=2),)
     scenario = {"topology": LEAF_SPINE, "jobs": jobs, "iterations": 3, "record": RECORD, **keys}
-    return partial(testbed.compare, scenario, cc, exact=exact, processes=1)
+    return partial(testbed.compare, scenario, cc, exact=exact, fast_forward=not exact, processes=1)
 
 
 def write_incast(folder: Path) -> tuple[Path, Path]:
@@ -63,7 +63,7 @@ def write_incast(folder: Path) -> tuple[Path, Path]:
 def controller_cases() -> Iterator[tuple[str, Case]]:
     for cc in (*BUILTIN_NAMES, *MLCC_NAMES):
         yield f"exact {cc}", jobs_case(cc)
-        yield f"fast-forward {cc}", jobs_case(cc, exact=False, network={"skip_few_flows": True})
+        yield f"fast-forward {cc}", jobs_case(cc, exact=False)
 
 
 def traffic_cases() -> Iterator[tuple[str, Case]]:

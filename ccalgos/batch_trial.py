@@ -139,7 +139,8 @@ def _trial(
     for number, ack in enumerate(_acks(), 1):
         now_us, acked_bytes = number * ACK_GAP_US, number * PAYLOAD_BYTES
         sent_bytes = max(sent_bytes, acked_bytes + PAYLOAD_BYTES * int(ack.rtt_us / ACK_GAP_US))
-        if signals.cnp and ack.marked_bytes and now_us >= cnp_us:
+        has_cnp = signals.cnp and ack.marked_bytes > 0 and now_us >= cnp_us
+        if has_cnp:
             cnp_us = now_us + CNP_GAP_US
             sender.feed(now_us, sent_bytes, Feedback(cnps=1))
         marked_bytes += ack.marked_bytes
@@ -151,5 +152,5 @@ def _trial(
             marked_bytes = 0
             sender.feed(now_us, sent_bytes, ack)
             finish_rounds(flow, rounds, ack)
-        values.append(sender.values() if is_called[-1] or not values else values[-1])
+        values.append(sender.values() if is_called[-1] or has_cnp or not values else values[-1])
     return np.clip(values, -LARGEST, LARGEST), is_called

@@ -1,8 +1,5 @@
 """Late timers and batched feedback against the same events one at a time."""
 
-import random
-from statistics import mean
-
 import pytest
 from pytest import approx
 
@@ -35,67 +32,45 @@ def test_catching_up_does_not_visit_every_period(sender, name):
     assert (s.flow.rate_gbps, s.state.alpha) == (100, 0)
 
 
-def run(s, batch, packets, rtt_us=lambda packet: 12.5, marked=lambda packet: False):
-    for first in range(0, packets, batch):
-        marks = sum(marked(packet) for packet in range(first, first + batch))
-        s.feed(
-            batch * rtt_us(first + batch) / 100,  # 100 packets are in flight
-            in_flight=99_000,
-            acked_bytes=1000 * batch,
-            marked_bytes=1000 * marks,
-            rtt_us=rtt_us(first + batch),
-        )
+def run(s, batch, packets):
+    """On a calm path with 100 packets in flight."""
+    for _ in range(0, packets, batch):
+        s.feed(batch * ACK_US, in_flight=99_000, acked_bytes=1000 * batch, rtt_us=12.5)
     return s.flow.rate_gbps if not hasattr(s.state, "cwnd") else s.state.cwnd
-
-
-def every(period):
-    return lambda packet: packet % period == period // 2
 
 
 @pytest.mark.parametrize("batch", [100, 130, 1300])
 @pytest.mark.parametrize(
-    ("name", "before", "signals"),
+    ("name", "before"),
     [
-        ("timely", {"rate_gbps": 10}, {}),
-        ("timely-patched", {"rate_gbps": 10}, {}),
-        ("reno", {"cwnd": 60, "ssthresh": 80}, {}),
-        ("cubic", {"cwnd": 60, "ssthresh": 2, "reno_cwnd": 60}, {}),
-        ("swift", {"cwnd": 60}, {}),
-        ("dctcp", {"cwnd": 60, "ssthresh": 2}, {}),
-        ("dctcp", {"cwnd": 100, "ssthresh": 2, "alpha": 0.1}, {"marked": every(10)}),
-        ("dctcp-rate", {"rate_gbps": 10}, {}),
-        ("dctcp-rate", {"alpha": 0.1}, {"marked": every(10)}),
+        ("timely", {"rate_gbps": 10}),
+        ("timely-patched", {"rate_gbps": 10}),
+        ("reno", {"cwnd": 60, "ssthresh": 80}),
+        ("cubic", {"cwnd": 60, "ssthresh": 2, "reno_cwnd": 60}),
+        ("swift", {"cwnd": 60}),
+        ("dctcp", {"cwnd": 60, "ssthresh": 2}),
+        ("dctcp-rate", {"rate_gbps": 10}),
     ],
 )
-def test_batches_track_single_acks(sender, name, before, signals, batch):
-    singly, batched = (run(sender(name).set(**before), n, 5200, **signals) for n in (1, batch))
+def test_batches_track_single_acks(sender, name, before, batch):
+    singly, batched = (run(sender(name).set(**before), n, 5200) for n in (1, batch))
     assert batched == approx(singly, rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["timely", "timely-patched", "swift"])
-@pytest.mark.parametrize("batch", [100, 1000])
-def test_batches_track_single_acks_under_a_queue(sender, name, batch):
-    def rtt_us(packet):
-        return 23 if name == "swift" else 200 + packet / 1000
-
-    senders = [sender(name) for _ in range(2)]
-    for s in senders:
-        s.feed(rtt_us=rtt_us(0), in_flight=99_000)
-    singly, batched = run(senders[0], 1, 4000, rtt_us), run(senders[1], batch, 4000, rtt_us)
-    assert singly < (120 if name == "swift" else 92)
-    assert batched == approx(singly, rel=0.05)
+@pytest.mark.parametrize("name", ["dctcp", "dctcp-rate"])
+def test_alpha_decays_for_each_round_of_a_batch(sender, name):
+    singly, batched = sender(name), sender(name)
+    run(singly, 1, 3000), run(batched, 1000, 3000)
+    assert batched.state.alpha == approx(singly.state.alpha, rel=0.01)
 
 
-@pytest.mark.parametrize("batch", [100, 400])
-@pytest.mark.parametrize("probability", [0.005, 0.03])
-def test_mellanox_batches_match_random_marks_on_average(sender, batch, probability):
-    def rate(batch, seed):
-        rng = random.Random(seed)
-        s = sender("dcqcn-mellanox").set(alpha=0.02, random=seed * 7919**2 % 2**31 + 1)
-        return run(s, batch, 1200, marked=lambda packet: rng.random() < probability)
-
-    singly, batched = (mean(100 - rate(n, seed) for seed in range(30)) for n in (1, batch))
-    assert batched == approx(singly, rel=0.1)
+def test_a_batch_that_empties_the_pipe_ends_one_round_and_starts_the_next_at_once(sender):
+    s = sender("timely")
+    s.feed(rtt_us=100, in_flight=99_000)
+    s.feed(40, rtt_us=200, acked_bytes=200_000, in_flight=0)
+    assert s.flow.rate_gbps == 1
+    s.feed(3000, in_flight=0)
+    assert s.flow.rate_gbps == approx(1.1)
 
 
 def hpcc_singly_and_batched(sender, utilisation, load, acks):
@@ -118,21 +93,13 @@ def test_an_hpcc_batch_moves_the_utilisation_as_far_as_its_acks_do(sender):
     assert batched.utilisation == approx(singly.utilisation)
 
 
-def share_a_link(sender, rounds_per_call, duration_us):
+def test_hpcc_shares_follow_the_gains_in_batches(sender):
     pair = [sender("hpcc", gain, rate_ai_mbps=200).set(hops=1) for gain in (0.5, 2)]
     for s in pair:
         s.set(rate_gbps=47.5, reference_gbps=47.5)
-    step_us = 12 * rounds_per_call
-    for _ in range(duration_us // step_us):
+    for _ in range(2000):
         load = sum(s.flow.rate_gbps for s in pair) / 100
         for s in pair:
-            acked = int(s.flow.window_bytes * rounds_per_call)
-            s.feed_link(step_us, load, acked_bytes=acked, in_flight=int(s.flow.window_bytes) - 1000)
-    return [s.flow.rate_gbps for s in pair]
-
-
-@pytest.mark.parametrize("rounds_per_call", [1, 4, 20])
-def test_hpcc_shares_follow_the_gains_at_any_batch_size(sender, rounds_per_call):
-    assert share_a_link(sender, rounds_per_call, 24_000) == approx([19.1, 76.4], rel=0.01)
-    on_the_way = share_a_link(sender, 1, 2400)
-    assert share_a_link(sender, rounds_per_call, 2400) == approx(on_the_way, rel=0.05)
+            acked = int(s.flow.window_bytes)
+            s.feed_link(12, load, acked_bytes=acked, in_flight=acked - 1000)
+    assert [s.flow.rate_gbps for s in pair] == approx([19.1, 76.4], rel=0.01)

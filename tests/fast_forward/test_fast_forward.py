@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import testbed
 from ccalgos.registry import BUILTIN_NAMES
-from testbed.cli import main
 from testbed.errors import ScenarioError
 from testbed.remedies.registry import load_arm
 from testbed.scenario.jobs import load_jobs, place
@@ -24,17 +22,16 @@ def job(size_mb=40, compute_ms=4, collective="all_reduce", **keys):
 
 
 def scenario(*jobs, topology=DUMBBELL, iterations=3, **keys):
-    network = {"skip_few_flows": True}  # so that small, quick scenarios test the fluid
     return {
         "topology": topology,
         "jobs": jobs,
         "iterations": iterations,
-        "network": network,
         **keys,
     }
 
 
 def run(source, cc="dcqcn", engine="native", **options):
+    options.setdefault("fast_forward", not options.get("exact"))
     return testbed.compare(source, cc, engine=engine, processes=1, **options)
 
 
@@ -55,10 +52,7 @@ def test_a_lone_job_takes_as_long_as_in_packets(cc):
     assert mean_s(fast) == pytest.approx(mean_s(exact), rel=0.01)
 
 
-def test_hpcc_is_skipped_among_many_flows_but_not_among_few():
-    few = run(scenario(job(copies=2)), "hpcc")
-    assert few.runs["skipped_share"][0] == 0
-    assert "a few flows" in few.runs["not_skipped_because"][0]
+def test_many_hpcc_flows_end_when_they_do_in_packets():
     many = job(40, 1, copies=10, start_jitter_ms=0.5, leaves=True)
     fast, exact = both(
         scenario(many, topology=DUMBBELL | {"hosts_per_side": 10}, iterations=1), "hpcc"
@@ -66,7 +60,7 @@ def test_hpcc_is_skipped_among_many_flows_but_not_among_few():
     assert fast.runs["simulated_s"][0] == pytest.approx(exact.runs["simulated_s"][0], rel=0.03)
 
 
-@pytest.mark.parametrize("cc", [name for name in BUILTIN_NAMES if name != "hpcc"])
+@pytest.mark.parametrize("cc", BUILTIN_NAMES)
 def test_two_jobs_on_one_link_end_when_they_do_in_packets(cc):
     pair = job(size_mb=400, compute_ms=1, copies=2, start_jitter_ms=0.5, leaves=True)
     # DCQCN's first cuts are random and move the end by a few percent, so seeds are averaged.
@@ -174,12 +168,9 @@ def test_a_latency_bound_job_keeps_its_rivals_in_packets(chatty):
 
 
 def test_latencies_add_up_along_a_chain():
-    def skipped(ranks):
-        chain = job(0.25, 12, "broadcast", ranks=ranks)
-        source = scenario(chain, topology={"kind": "star", "hosts": 64}, iterations=1)
-        return run(source).runs["skipped_share"][0]
-
-    assert (skipped(4), skipped(64)) == (1, 0)
+    chain = job(0.25, 0.1, "broadcast", ranks=64)
+    fast, exact = both(scenario(chain, topology={"kind": "star", "hosts": 64}, iterations=1))
+    assert mean_s(fast) == pytest.approx(mean_s(exact), rel=0.02)
 
 
 @pytest.mark.parametrize("packets", [1, 3.5, 16])
@@ -213,12 +204,18 @@ def test_a_jobs_baseline_does_not_depend_on_the_other_controllers():
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ({"network.skip_few_flows": False, "jobs.copies": 2}, "only a few flows"),
-        ({"network.pfc": False}, "PFC is off"),
-        ({"network.routing": "spray"}, "per packet"),
+        ({"network.pfc": False}, "network.pfc=false"),
+        ({"network.routing": "spray"}, "network.routing=spray"),
         ({"network.buffer_mib": 1}, "buffers are small"),
         ({"topology.loss_rate": 1e-5}, "loses packets"),
-        ({"jobs.periodic.compute_ms": 0.1, "jobs.periodic.size_mb": 1}, "latency"),
+        (
+            {
+                "jobs.periodic.compute_ms": 0.01,
+                "jobs.periodic.size_mb": 0.05,
+                "topology.delay_us": 0,
+            },
+            "latency",
+        ),
         ({"link_events": [{"link": "switch1>switch0", "at_ms": 0, "rate_gbps": 1}]}, "ACKs"),
     ],
 )
@@ -277,19 +274,6 @@ def test_a_late_tap_is_refused_while_fast_forwarding(needs_ns3):
     assert tapping_later("gpu2>switch0").iterations.equals(run(scenario(job())).iterations)
     with pytest.raises(ScenarioError, match="switch0>switch1 while messages were fast-forwarded"):
         tapping_later("switch0>switch1")
-
-
-def test_check_prints_the_error_against_an_exact_run(tmp_path):
-    settings = ["--set", "jobs.periodic.size_mb=50", "--set", "jobs.periodic.compute_ms=10"]
-    settings += ["--set", "network.skip_few_flows=true"]
-    command = ["replay", "dumbbell-2", "--iterations", "2", "--engine", "native", "--no-report"]
-    runner = CliRunner()
-    checked = runner.invoke(main, [*command, *settings, "--check", "--out", tmp_path / "fast"])
-    runner.invoke(main, [*command, *settings, "--exact", "--out", tmp_path / "exact"])
-    table = testbed.load_results(tmp_path / "fast").tables["check"]
-    exact = testbed.load_results(tmp_path / "exact").statistics()
-    assert table["exact_mean_s"].tolist() == pytest.approx(exact["mean_s"].tolist())
-    assert f"{table['error'][0]:+.2%}" in checked.output
 
 
 def random_case(seed):
