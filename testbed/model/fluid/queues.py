@@ -85,8 +85,9 @@ def _pass_queue(w: World, port_id: int, capacity: float, arrived: float, from_ps
     after = before + arrived - fluid.output if fluid.slices else 0.0
     port.fluid_wait_ps = int(wait_ps)
     port.peak_queue_bytes = max(port.peak_queue_bytes, int(after))
-    marking_bytes = (before + after) / 2 * port.ecn_scale
-    swing_bytes = (abs(after - before) / 2 + w.run.payload_bytes) * port.ecn_scale
+    # A packet is marked by the whole packets behind it.
+    marking_bytes = (before + after - w.run.payload_bytes) / 2 * port.ecn_scale
+    swing_bytes = (abs(after - before) + w.run.payload_bytes) / 2 * port.ecn_scale
     controller, hazard, backlog = -1, 0.0, 0.0
     for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
         hop = w.stream_hops[w.live_hops[index].stream_hop]
