@@ -9,7 +9,7 @@ from ccalgos.registry import load_controller
 EXAMPLES = Path(__file__).parents[2] / "examples/controllers"
 HEAD = "class State:\n    rtt_us: float\n\ndef on_feedback(flow, state, params, feedback):\n"
 STEP = "    flow.rate_gbps *= 0.999 if feedback.rtt_us > 20 else 1.001\n"
-BY_BYTES = "    flow.rate_gbps *= (0.999 if feedback.rtt_us > 20 else 1.001) ** (feedback.acked_bytes / 4096)\n"
+BY_BYTES = "    for _ in range(feedback.acked_bytes // 4096):\n    " + STEP
 SMOOTHED = "    state.rtt_us += (feedback.rtt_us - state.rtt_us) / 8\n"
 
 

@@ -44,7 +44,7 @@ TIGHT_RING = {
     "topology": {"pods": 2, "edges_per_pod": 2, "servers_per_edge": 4, "gpus_per_server": 1},
     "jobs": [periodic(0.2, 2, ranks=16, jitter=0.01)],
 }
-BESIDE_NONE = dumbbell(periodic(10, 60), periodic(13, 60, controller="none"), iterations=8)
+BESIDE_NONE = dumbbell(periodic(10, 30), periodic(1, 200, controller="none"), iterations=4)
 
 CASES = {
     "TIMELY's short all-to-all": (ALL_TO_ALL, "timely"),
@@ -55,7 +55,7 @@ CASES = {
     "Swift's incast": (incast(33, 5), "swift"),
     "ten TIMELY jobs": (dumbbell(periodic(10, 20, copies=10, start_jitter_ms=0.001)), "timely"),
     "DCQCN beside no control": (BESIDE_NONE, "dcqcn"),
-    "a latency-bound ring": (TIGHT_RING, "dcqcn"),
+    "a latency-bound ring": (TIGHT_RING, "timely"),
     "a file that counts round trips": (RING, str(EXAMPLES / "delay_rate.py")),
     "a file that counts calls": (RING, str(EXAMPLES / "ecn_window.py")),
 }

@@ -147,16 +147,20 @@ def _count(w: World, stream: Stream) -> None:
 @inlined
 def _time_path(w: World, stream: Stream) -> None:
     """Where nothing queues, a packet or an ACK still waits for the packet under way."""
-    wait_ticks = variance = busy_before = 0.0
+    wait_ticks = variance = queued_variance = busy_before = 0.0
     for index in range(stream.first_hop + 1, stream.first_hop + stream.hops):
         fluid = w.fluid_ports[w.stream_hops[index].port]
         busy = min(1.0, max(0.0, fluid.data_load - stream.data_load) / fluid.capacity)
         packet_ticks = w.run.payload_bytes / fluid.capacity
         joining = max(0.0, busy - busy_before)  # those that came by the same link are in line
+        queued_variance = max(
+            queued_variance, (fluid.users - 1) * wait_variance(1.0) * packet_ticks**2
+        )
         packet_ticks *= bunching(joining, fluid.users - 1)
         wait_ticks += joining * packet_ticks / 2
         variance += wait_variance(joining) * packet_ticks**2
         busy_before = busy
+    queued_variance = max(0.0, queued_variance - variance)
     hop_id, busy_before = w.qps[stream.qp].ack_hop, 0.0
     while hop_id != NONE:
         fluid = w.fluid_ports[w.hops[hop_id].port]
@@ -169,6 +173,7 @@ def _time_path(w: World, stream: Stream) -> None:
         busy_before = busy
     stream.round_trip_ps = stream.idle_round_trip_ps + wait_ticks * w.fluid.tick_ps
     stream.round_trip_noise_ps = math.sqrt(variance) * w.fluid.tick_ps
+    stream.queued_noise_ps = math.sqrt(variance + queued_variance) * w.fluid.tick_ps
 
 
 @compiled

@@ -79,8 +79,9 @@ def report_acks(
     feedback.acked_bytes = int(stream.heard) - flow.acked_bytes
     feedback.marked_bytes = min(feedback.acked_bytes, stream.marks * w.run.payload_bytes)
     stream.marks = 0
-    rtt_ps = stream.round_trip_ps + stream.round_trip_noise_ps * noise(stream)
-    rtt_ps += between(departure.start_wait_ps, departure.end_wait_ps, share)
+    wait_ps = between(departure.start_wait_ps, departure.end_wait_ps, share)
+    noise_ps = stream.queued_noise_ps if wait_ps > 0 else stream.round_trip_noise_ps
+    rtt_ps = stream.round_trip_ps + wait_ps + noise_ps * noise(stream)
     feedback.rtt_us = max(stream.idle_round_trip_ps, rtt_ps) * (1 / PS_PER_US)
     if stream.telemetry:
         _add_telemetry(w, stream, qp, departure, share)

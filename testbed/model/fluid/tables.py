@@ -104,7 +104,8 @@ class Stream:
     # Its path.
     round_trip_ps: float  # without data queues
     idle_round_trip_ps: float
-    round_trip_noise_ps: float  # the standard deviation of one packet's
+    round_trip_noise_ps: float  # the standard deviation of one packet's,
+    queued_noise_ps: float  # and of one that meets a standing queue
     one_way_ps: float
     limit: float  # by the ports that it has to itself,
     own_share: float  # the part of the busiest of those that each of its bytes takes,
