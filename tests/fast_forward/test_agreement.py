@@ -42,7 +42,7 @@ RING = {
 TIGHT_RING = {
     "iterations": 10,
     "topology": {"pods": 2, "edges_per_pod": 2, "servers_per_edge": 4, "gpus_per_server": 1},
-    "jobs": [periodic(0.2, 2, ranks=16, jitter=0.01)],
+    "jobs": [periodic(5, 2, ranks=16, jitter=0.01)],
 }
 BESIDE_NONE = dumbbell(periodic(10, 30), periodic(1, 200, controller="none"), iterations=4)
 

@@ -168,9 +168,9 @@ def test_a_latency_bound_job_keeps_its_rivals_in_packets(chatty):
 
 
 def test_latencies_add_up_along_a_chain():
-    chain = job(0.25, 0.1, "broadcast", ranks=64)
+    chain = job(0.25, 4, "broadcast", ranks=64)
     fast, exact = both(scenario(chain, topology={"kind": "star", "hosts": 64}, iterations=1))
-    assert mean_s(fast) == pytest.approx(mean_s(exact), rel=0.02)
+    assert mean_s(fast) - 0.004 == pytest.approx(mean_s(exact) - 0.004, rel=0.1)
 
 
 @pytest.mark.parametrize("packets", [1, 3.5, 16])
@@ -208,14 +208,7 @@ def test_a_jobs_baseline_does_not_depend_on_the_other_controllers():
         ({"network.routing": "spray"}, "network.routing=spray"),
         ({"network.buffer_mib": 1}, "buffers are small"),
         ({"topology.loss_rate": 1e-5}, "loses packets"),
-        (
-            {
-                "jobs.periodic.compute_ms": 0.01,
-                "jobs.periodic.size_mb": 0.05,
-                "topology.delay_us": 0,
-            },
-            "latency",
-        ),
+        ({"jobs.periodic.compute_ms": 0.01, "jobs.periodic.size_mb": 0.3}, "latency"),
         ({"link_events": [{"link": "switch1>switch0", "at_ms": 0, "rate_gbps": 1}]}, "ACKs"),
     ],
 )

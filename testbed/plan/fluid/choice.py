@@ -79,7 +79,7 @@ def fast_forward(
     group = _groups(uses, bulk)
     slots_ps = world["jobs"]["slot_ps"][qps["job"]]
     unsafe = {why: uses @ ports > 0 for why, ports in _unsafe_ports(c, tapped_links).items()}
-    unsafe["latency decides much of an iteration"] = needs.too_short
+    unsafe["latency decides much of an iteration"] = needs.needs_packets
     unsafe["CASSINI's turns follow too closely"] = (slots_ps > 0) & (slots_ps < SLOT_RTTS * rtt_ps)
     if not (among_few_flows or plan.settings.network.skip_few_flows):
         is_few = (np.bincount(group)[group] <= FEW_QUEUE_PAIRS) & _meets_rival(c)

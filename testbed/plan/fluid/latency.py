@@ -12,6 +12,9 @@ from testbed.plan.world import Plan
 from testbed.units import PS_PER_BYTE_AT_1_GBPS, PS_PER_S, PS_PER_US, bytes_in, seconds_to_send
 
 TIMING_SHARE = 0.005  # of an iteration, that late notice of its messages may add
+# Of an iteration, spent crossing the fabric. Fluid reaches all of a path's ports at once, which
+# changes how messages shorter than a round trip collide.
+MOST_LATENCY_SHARE = 0.05
 TICKS_PER_PHASE_GAP = 3  # MLCC must be able to tell a phase's end from the time between two batches
 LEAST_TICK_PACKETS = 2  # below this, packets would be the faster
 MOST_TICKS_PER_RTT = 8
@@ -62,7 +65,10 @@ class TickNeeds:
         # Queues and rings are followed poorly once a tick carries more than a ring's slice.
         slices = np.ceil(bytes_in(rtt_ps, rates_gbps) / SLICE_BYTES)
         self._parts_for_bytes = np.minimum(MOST_TICKS_PER_RTT, slices)
-        self.too_short: NDArray[np.bool_] = is_too_short & (self._parts > 1)
+        is_latency_bound = waits * rtt_ps / 2 / PS_PER_S > MOST_LATENCY_SHARE
+        self.needs_packets: NDArray[np.bool_] = (
+            is_too_short & (self._parts > 1)
+        ) | is_latency_bound
 
     def tick_ps(self, chosen: NDArray[np.intp]) -> int:
         """The fabric's longest round trip, or the largest whole part of it that suits all these."""
