@@ -19,7 +19,7 @@ from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.overrides import with_run_options
 from testbed.simulation.engine_choice import choose_engine
 from testbed.simulation.modes import Mode, asked_mode
-from testbed.simulation.pcap import tapped_ports
+from testbed.simulation.probes.pcap import tapped_ports
 from testbed.simulation.setup import Prepare, Setup
 
 DEFAULT_CONTROLLERS = ("dcqcn", "dcqcn+mlcc", "timely", "timely+mlcc", "hpcc", "hpcc+mlcc")

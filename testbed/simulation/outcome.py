@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from testbed.model.jobs.tables import JOB_END, REPEAT, TRANSFER, WAIT
 from testbed.model.tables import FLUID, NONE, SERVER_LINK
 from testbed.plan.world import Plan
-from testbed.simulation.contention import Contention
-from testbed.simulation.meters import port_bytes
+from testbed.simulation.probes.contention import Contention
+from testbed.simulation.probes.meters import port_bytes
 from testbed.units import PS_PER_NS, PS_PER_S, bytes_in
 
 

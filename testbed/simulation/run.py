@@ -18,14 +18,15 @@ from testbed.plan.world import Plan
 from testbed.simulation import outcome
 from testbed.simulation.audit.auditor import BOUND, LONG_AUDIT_HOPS, Auditor
 from testbed.simulation.audit.findings import check_table
+from testbed.simulation.audit.snapshots import SnapshotTaker
 from testbed.simulation.audit.whole_run import whole_run_findings
-from testbed.simulation.contention import Contention
-from testbed.simulation.demand import DemandProbe
 from testbed.simulation.driver import Driver, Loop
 from testbed.simulation.modes import Audit, Mode
-from testbed.simulation.pcap import Recorder
+from testbed.simulation.probes.contention import Contention
+from testbed.simulation.probes.demand import DemandProbe
+from testbed.simulation.probes.pcap import Recorder
+from testbed.simulation.probes.sampling import Sampler
 from testbed.simulation.progress import ProgressMeter
-from testbed.simulation.sampling import Sampler
 from testbed.simulation.setup import Outcome, Report, Setup, plan_run
 
 MAX_MESSAGE_ROWS = 1_000_000
@@ -65,8 +66,8 @@ def _announce(setup: Setup, failed: Sequence[Mapping[str, Any]], expected_s: flo
 
 def _audited_run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, float]:
     """Also gives the packet-hops that the run would have had without fast-forward."""
-    result, auditor = _run(setup, report, rejected)
-    if not (auditor and result.totals["finished"]):
+    result, taker = _run(setup, report, rejected)
+    if not (taker and result.totals["finished"]):
         return result, 0
     iterations, first_share = result.tables.get("iterations"), AUDITED_FROM[setup.audit]
 
@@ -75,7 +76,7 @@ def _audited_run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outc
             raise KeyboardInterrupt
         return True
 
-    auditor.note_run(iterations)
+    auditor = Auditor(taker, iterations)
     try:
         if setup.audit is Audit.LONG and auditor.hops_as_packets <= LONG_AUDIT_HOPS:
             packets = replace(setup, settings=setup.settings.unrecorded(), fabric=result.fabric)
@@ -103,7 +104,7 @@ def _held_as_packets(setup: Setup, plan: Plan, rejected: set[str]) -> dict[str, 
     return held
 
 
-def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, Auditor | None]:
+def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, SnapshotTaker | None]:
     with ExitStack() as stack:
         loop: Loop
         record, pcap = setup.settings.record, None
@@ -132,18 +133,18 @@ def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, Aud
         for remedy in setup.remedies:
             remedy.attach(driver)
         is_audited = setup.audit is not Audit.NONE and len(plan.world["streams"]) > 0
-        auditor = Auditor(driver, setup.seed) if is_audited else None
+        taker = SnapshotTaker(driver, setup.seed) if is_audited else None
 
         def keep_going() -> bool:
-            if not auditor:
+            if not taker:
                 return report(progress.share_done())
-            auditor.take_snapshot_if_due()
+            taker.take_if_due()
             return report(progress.share_done() * AUDITED_FROM[setup.audit])
 
         began_s, finished = time.process_time(), False
         with suppress(KeyboardInterrupt):
             finished = driver.run(keep_going)
-        cpu_s = time.process_time() - began_s - (auditor.cpu_s if auditor else 0)
+        cpu_s = time.process_time() - began_s - (taker.cpu_s if taker else 0)
 
     rows = driver.log
     tables = {"counters": outcome.counter_table(plan), "links": outcome.link_table(plan)}
@@ -172,4 +173,4 @@ def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, Aud
         **({"messages_cut_at": MAX_MESSAGE_ROWS} if driver.messages_cut else {}),
         **({"pcap": pcap.finish()} if pcap else {}),
     }
-    return Outcome(tables, totals, fabric, outcome.fluid_qps(plan)), auditor
+    return Outcome(tables, totals, fabric, outcome.fluid_qps(plan)), taker

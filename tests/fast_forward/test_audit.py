@@ -32,7 +32,7 @@ def mean_s(results):
 @pytest.fixture
 def spoil_fluid(monkeypatch):
     """Fluid's ports get another capacity than they have: for some jobs, or from some time on."""
-    write_streams, take_snapshot = choice.write_streams, run.Auditor.take_snapshot_if_due
+    write_streams, take_snapshot = choice.write_streams, run.SnapshotTaker.take_if_due
 
     def spoil(factor, job=None, from_s=None):
         def spoil_ports(world):
@@ -45,15 +45,15 @@ def spoil_fluid(monkeypatch):
             write_streams(plan, *arguments, **options)
             spoil_ports(plan.world)
 
-        def going_wrong(auditor):
-            if auditor._driver.now_ps > from_s * 1e12:
-                spoil_ports(auditor._plan.world)
-            take_snapshot(auditor)
+        def going_wrong(taker):
+            if taker.plan.world["run"]["now_ps"] > from_s * 1e12:
+                spoil_ports(taker.plan.world)
+            take_snapshot(taker)
 
         if from_s is None:
             monkeypatch.setattr(choice, "write_streams", written_wrongly)
         else:
-            monkeypatch.setattr(run.Auditor, "take_snapshot_if_due", going_wrong)
+            monkeypatch.setattr(run.SnapshotTaker, "take_if_due", going_wrong)
 
     return spoil
 

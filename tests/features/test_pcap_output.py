@@ -15,7 +15,7 @@ from scapy.utils import RawPcapReader, rdpcap
 import testbed
 from testbed.cli import main
 from testbed.errors import ScenarioError
-from testbed.simulation import frames, pcap
+from testbed.simulation.probes import frames, pcap
 from traces.importers import import_trace
 
 pytest.importorskip("ns3")

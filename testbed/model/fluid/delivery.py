@@ -26,6 +26,8 @@ def receive(w: World, qp: QueuePair, position: int) -> None:
     qp.receiver.received_bytes = position
     w.fluid.received_bytes += new_bytes
     progress.received_bytes += new_bytes
+    if w.fluid.received_bytes >= w.fluid.stop_at_bytes:
+        w.run.budget = 0
     if progress.received_bytes >= progress.watched_bytes:
         progress.watched_bytes, progress.reached_ps = NEVER, w.run.now_ps
         w.run.budget = 0

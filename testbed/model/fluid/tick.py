@@ -103,7 +103,5 @@ def on_tick(w: World) -> None:
     # Last, since what arrives may post bytes for the next tick, and wake more streams.
     for index in range(arriving):
         deliver(w, w.arriving_streams[index])
-    if fluid.received_bytes >= fluid.stop_at_bytes:
-        w.run.budget = 0
     if fluid.hands_over:
         hand_over(w)

@@ -14,7 +14,6 @@ from testbed.simulation.audit.estimates import Estimate, estimate
 from testbed.simulation.audit.findings import Findings, check_table, summary_of
 from testbed.simulation.audit.samples import Sample, take_sample
 from testbed.simulation.audit.snapshots import Snapshot, SnapshotTaker
-from testbed.simulation.driver import Driver
 from testbed.units import PS_PER_S
 
 BOUND = 0.02  # of the mean iteration time
@@ -29,31 +28,19 @@ LONG_AUDIT_HOPS = 500_000_000  # one or two minutes of one core
 
 
 class Auditor:
-    """Made before the run. Its `audit` comes after, and leaves the plan's state changed."""
+    """For a run that has just ended. An audit leaves its plan's state changed."""
 
-    def __init__(self, driver: Driver, seed: int) -> None:
-        self._driver, self._plan = driver, driver.plan
-        self._taker = SnapshotTaker(driver, seed)
+    def __init__(self, taker: SnapshotTaker, iterations: pd.DataFrame | None) -> None:
+        """`iterations` is the run's table, or None for plain flows."""
+        self._taker, self._plan = taker, taker.plan
         self._samples: list[Sample] = []
-        self.cpu_s = 0.0
-
-    def take_snapshot_if_due(self) -> None:
-        if self._taker.is_due():
-            began_s = time.process_time()
-            self._taker.take()
-            self.cpu_s += time.process_time() - began_s
-
-    def note_run(self, iterations: pd.DataFrame | None) -> None:
-        """Once it is over. `iterations` is its table, or None for plain flows."""
         world, tenants = self._plan.world, self._plan.traffic.tenants
         fluid, qps = world["fluid"], world["qps"]
         self._fluid_bytes = int(fluid["received_bytes"])
         streamed = np.zeros(len(qps))
         streamed[world["streams"]["qp"]] = qps["receiver"]["received_bytes"][world["streams"]["qp"]]
-        skipped_hops, real_hops = (
-            packet_hops(self._plan, streamed),
-            world["run"]["data_packet_hops"],
-        )
+        skipped_hops = packet_hops(self._plan, streamed)
+        real_hops = world["run"]["data_packet_hops"]  # both sides of a sample repeat these
         self.hops_as_packets = float(skipped_hops + real_hops)
         self._bytes_per_hop = self._fluid_bytes / (skipped_hops + 2 * real_hops)
         self._budget_hops = CPU_SHARE * (HOPS_PER_STREAM_TICK * fluid["stream_ticks"] + real_hops)
@@ -67,7 +54,7 @@ class Auditor:
         if iterations is not None:
             means_s = iterations.groupby("job")["duration_s"].mean()
             self._mean_s = means_s.reindex([each.name for each in tenants], fill_value=0).to_numpy()
-        stayed_ps = self._driver.now_ps - np.array([tenant.start_ps for tenant in tenants])
+        stayed_ps = world["run"]["now_ps"] - np.array([tenant.start_ps for tenant in tenants])
         has_left = [tenant.leaves and iterations is not None for tenant in tenants]
         measured_ps = self._mean_s * world["jobs"]["measured"] * PS_PER_S
         self._lifetimes_ps = np.maximum(1, np.where(has_left, measured_ps, stayed_ps))
@@ -85,7 +72,7 @@ class Auditor:
         if not (by_controller := self._by_controller()):
             return Findings(None, check_table([]))
         share = sum(sample.delivered_bytes for sample in self._samples) / self._fluid_bytes
-        cpu_s = self.cpu_s + time.process_time() - began_s
+        cpu_s = self._taker.cpu_s + time.process_time() - began_s
         overall, count = self._estimate(self._mean_s), len(self._samples)
         summary = summary_of(overall, by_controller, count, share, spent_hops, cpu_s)
         return Findings(summary, self._job_table(share))
@@ -115,11 +102,7 @@ class Auditor:
         if self._is_unclear(lambda found: abs(found.error) > BOUND / 2 or found.interval > BOUND):
             yield [each for index, each in enumerate(snapshots) if index not in first], size, False
         if self._is_unclear(lambda found: abs(found.error) > BOUND):
-            yield (
-                snapshots,
-                size_bytes(LONGER * size * len(snapshots) / self._bytes_per_hop, len(snapshots)),
-                True,
-            )
+            yield snapshots, LONGER * size, True
 
     def _is_unclear(self, is_suspect: Callable[[Estimate], bool]) -> bool:
         return any(

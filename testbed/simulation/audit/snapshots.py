@@ -1,5 +1,6 @@
 """Copies of a run's whole state, at moments drawn evenly over the bytes that it fast-forwards."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,7 @@ class SnapshotTaker:
     """One snapshot from each equal part of the bytes, at a random place in it."""
 
     def __init__(self, driver: Driver, seed: int) -> None:
+        self.plan, self.cpu_s = driver.plan, 0.0
         self.snapshots: list[Snapshot] = []
         self._driver, self._fluid = driver, driver.plan.world["fluid"]
         self._random = np.random.default_rng([seed, 0, 3])
@@ -97,11 +99,12 @@ class SnapshotTaker:
             max(self._fluid["received_bytes"], place * self._part_bytes) + 1
         )
 
-    def is_due(self) -> bool:
-        return bool(self._fluid["received_bytes"] >= self._fluid["stop_at_bytes"])
-
-    def take(self) -> None:
+    def take_if_due(self) -> None:
+        if self._fluid["received_bytes"] < self._fluid["stop_at_bytes"]:
+            return
+        began_s = time.process_time()
         self.snapshots.append(Snapshot(self._driver))
+        self.cpu_s += time.process_time() - began_s
         count = len(self.snapshots)
         is_large = count * self.snapshots[-1].size_bytes > MOST_BYTES and count >= FEWEST_SNAPSHOTS
         if count % 2 == 0 and (is_large or count >= MOST_SNAPSHOTS):

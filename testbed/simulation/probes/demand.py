@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from testbed.model.tables import NONE
 from testbed.simulation.driver import Driver
-from testbed.simulation.meters import port_bytes, reading_ps
+from testbed.simulation.probes.meters import port_bytes, reading_ps
 
 BINS = 144  # per iteration
 

@@ -77,7 +77,7 @@ class Recorder:
             self._network.write_pcap(port, file.path, self._from_ps, until_ps)
 
     def start(self, plan: Plan) -> None:
-        from testbed.simulation.encoding import Encoder  # Scapy is slow to load
+        from testbed.simulation.probes.encoding import Encoder  # Scapy is slow to load
 
         self._run, self._encoder = plan.world["run"], Encoder(plan)
         self._network.encode_frames(self._frame)

@@ -12,7 +12,7 @@ from testbed.model.fabric.tables import ACK, CNP, DATA, NACK, PAUSE_FRAME
 from testbed.model.tables import NONE
 from testbed.model.transport.tables import PSN_MASK
 from testbed.plan.world import Plan
-from testbed.simulation import frames
+from testbed.simulation.probes import frames
 
 FIRST_QUEUE_PAIR = 0x100  # decoders read the lowest numbers as management traffic
 FIRST_SOURCE_PORT, SOURCE_PORTS = 49_152, 16_384

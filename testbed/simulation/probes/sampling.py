@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from testbed.model.tables import NONE, SERVER_LINK
 from testbed.simulation.driver import Driver
-from testbed.simulation.meters import hop_meter, reading_ps
+from testbed.simulation.probes.meters import hop_meter, reading_ps
 from testbed.units import PS_PER_S
 
 MAX_SAMPLES = 2048
