@@ -56,7 +56,7 @@ def _print_check(results: Results) -> None:
             f"{r.iterations:g}",
             f"{1000 * r.exact_mean_s:.3f}",
             f"{1000 * r.mean_s:.3f}",
-            f"{r.error:+.2%}" + f" ± {r.interval:.2%}" * bool(r.interval),
+            f"{r.error:+.2%}" + f" ± {r.interval:.2%}" * (r.interval > 0),
         )
         for r in table.itertuples()
     ]

@@ -1,7 +1,7 @@
 """Everything that will be sent in one run, from jobs or from a list of flows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,9 @@ def job_traffic(jobs: Sequence[Workload], fabric: Fabric, settings: Settings, ar
     for slot, job in enumerate(jobs):
         built = JobGraph(traffic.graph, slot, job, fabric)
         traffic.sender_of |= built.sender_of
-        controller = job.controller_under(arm.controller)
+        controller = job.controller or arm.controller
+        if not job.spec.mlcc:
+            controller = replace(controller, mlcc_variant=None)
         row: dict[str, Any] = {
             "ranks": job.trace.world_size,
             "cycle": built.cycle,

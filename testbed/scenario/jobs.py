@@ -37,10 +37,6 @@ class Workload:
     start_ms: float = 0
     controller: Controller | None = None  # its own, in place of the run's
 
-    def controller_under(self, of_run: Controller) -> Controller:
-        controller = self.controller or of_run
-        return controller if self.spec.mlcc else replace(controller, mlcc_variant=None)
-
 
 def load_jobs(
     scenario: Scenario, fabric: Fabric, traces: Mapping[str, Trace] = {}

@@ -13,6 +13,7 @@ from testbed.jit.bundles import Storage
 from testbed.model import events
 from testbed.model.jobs.tables import JOB_END, TRANSFER
 from testbed.model.tables import NONE
+from testbed.plan.fluid.streams import time_streams
 from testbed.plan.ports import set_rate
 from testbed.plan.world import Plan
 from testbed.scenario.schema import LinkEvent
@@ -57,6 +58,11 @@ class Driver:
         """Once the run is over, all its rows."""
         return np.frombuffer(self._log, self.plan.world["log"].dtype)
 
+    def close(self) -> None:
+        """Its actions and listeners refer back to it, which would keep its large tables alive."""
+        self._actions.clear()
+        self.on_iteration.clear()
+
     def at(self, time_ps: int, action: Callable[[], None]) -> None:
         """Call `action` before the model's own events of that time."""
         heapq.heappush(self._actions, (time_ps, next(self._order), action))
@@ -74,6 +80,7 @@ class Driver:
                 world["ports"]["loss_rate"][ports + [port ^ 1 for port in ports]] = 1
             else:
                 set_rate(world, ports, event.rate_gbps)
+                time_streams(self.plan)
 
         self.at(round(event.at_ms * PS_PER_MS), change)
 

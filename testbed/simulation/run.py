@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from testbed.engines.native import NativeLoop
@@ -19,7 +20,7 @@ from testbed.simulation import outcome
 from testbed.simulation.audit.auditor import BOUND, LONG_AUDIT_HOPS, Auditor
 from testbed.simulation.audit.findings import check_table
 from testbed.simulation.audit.snapshots import SnapshotTaker
-from testbed.simulation.audit.whole_run import whole_run_findings
+from testbed.simulation.audit.whole_run import whole_run_table
 from testbed.simulation.driver import Driver, Loop
 from testbed.simulation.modes import Audit, Mode
 from testbed.simulation.probes.contention import Contention
@@ -41,15 +42,18 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
     By default, traffic whose audit passes the bound is simulated again as packets.
     """
     rejected: list[dict[str, Any]] = []
-    audit_hops = 0
+    audit_hops, first_check = 0, None
     while True:
         result, hops_as_packets = _audited_run(setup, report, {each["cc"] for each in rejected})
         audit = result.totals["audit"] or {"controllers": [], "packet_hops": 0}
         audit_hops += audit["packet_hops"]
+        first_check = result.tables.get("check") if first_check is None else first_check
         failed = [each for each in audit["controllers"] if abs(each["error"]) > BOUND]
         if not failed or setup.mode is not Mode.DEFAULT:
             result.totals["data_packet_hops"] += audit_hops
             result.totals["rejected_by_audit"] = rejected
+            if first_check is not None:  # it tells why any traffic was repeated
+                result.tables["check"] = first_check
             return result
         rejected += failed
         _announce(setup, failed, hops_as_packets * audit["cpu_s"] / audit["packet_hops"])
@@ -67,7 +71,7 @@ def _announce(setup: Setup, failed: Sequence[Mapping[str, Any]], expected_s: flo
 def _audited_run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, float]:
     """Also gives the packet-hops that the run would have had without fast-forward."""
     result, taker = _run(setup, report, rejected)
-    if not (taker and result.totals["finished"]):
+    if not (taker and result.totals["skipped_share"] and result.totals["finished"]):
         return result, 0
     iterations, first_share = result.tables.get("iterations"), AUDITED_FROM[setup.audit]
 
@@ -77,13 +81,14 @@ def _audited_run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outc
         return True
 
     auditor = Auditor(taker, iterations)
+    is_whole = setup.audit is Audit.LONG and auditor.hops_as_packets <= LONG_AUDIT_HOPS
     try:
-        if setup.audit is Audit.LONG and auditor.hops_as_packets <= LONG_AUDIT_HOPS:
-            packets = replace(setup, settings=setup.settings.unrecorded(), fabric=result.fabric)
-            packets = replace(packets, mode=Mode.EXACT, sampled=False, prepare=None)
-            findings = whole_run_findings(setup, result, _run(packets, keep_going, set())[0])
-        else:
-            findings = auditor.audit(setup.engine, setup.audit is Audit.LONG, keep_going)
+        is_long = setup.audit is Audit.LONG and not is_whole
+        findings = auditor.audit(
+            setup.engine, is_long, keep_going if not is_whole else lambda _: keep_going(0)
+        )
+        if is_whole:
+            findings = findings._replace(by_job=_check_whole(setup, result, keep_going))
     except KeyboardInterrupt:
         result.totals["finished"] = False
         return result, 0
@@ -91,6 +96,15 @@ def _audited_run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outc
     if setup.audit is Audit.LONG:
         result.tables["check"] = findings.by_job
     return result, auditor.hops_as_packets
+
+
+def _check_whole(setup: Setup, fast: Outcome, report: Report) -> pd.DataFrame:
+    packets = replace(setup, settings=setup.settings.unrecorded(), fabric=fast.fabric)
+    exact, _ = _run(replace(packets, mode=Mode.EXACT, sampled=False, prepare=None), report, set())
+    if not exact.totals["finished"]:
+        raise KeyboardInterrupt
+    fast.totals["data_packet_hops"] += exact.totals["data_packet_hops"]
+    return whole_run_table(setup, fast, exact)
 
 
 def _held_as_packets(setup: Setup, plan: Plan, rejected: set[str]) -> dict[str, NDArray[np.bool_]]:
@@ -124,6 +138,7 @@ def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, Sna
             held = _held_as_packets(setup, plan, rejected)
             held_back = fast_forward(plan, tapped, held, setup.mode is Mode.FAST_FORWARD)
         driver = Driver(plan, loop, len(setup.flows) or MAX_MESSAGE_ROWS)
+        stack.callback(driver.close)
         contention = Contention(driver)
         progress = ProgressMeter(driver, setup.flows)
         sampler = Sampler(driver, progress.expected_ps()) if setup.sampled else None

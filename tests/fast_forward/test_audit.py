@@ -159,3 +159,25 @@ def test_check_samples_a_large_run_and_gives_each_jobs_error(monkeypatch, spoil_
     table = results.tables["check"]
     assert (table["error"] > 0.05).all() and (table["interval"] > 0).all()
     assert table["exact_mean_s"].tolist() == pytest.approx(exact_s.tolist(), rel=0.03)
+
+
+def test_idle_time_between_flows_hides_no_error(flow_files, spoil_fluid):
+    files = flow_files(2, [(0, 2), (1, 2)], [(0, 1, 10**8), (0, 1, 10**8, 10**6)])
+    spoil_fluid(0.8)
+    assert testbed.flows(*files, "dctcp", engine="native").runs["skipped_share"][0] == 0
+
+
+def test_a_controller_with_few_of_the_bytes_is_audited_too(spoil_fluid):
+    small = {"periodic": {"compute_ms": 1, "size_mb": 4}, "controller": "swift", "leaves": True}
+    large = {"periodic": {"compute_ms": 1, "size_mb": 2000}}
+    jobs = [small | {"placement": [0, 1]}, large | {"placement": [2, 3]}]
+    spoil_fluid(0.7, job=0)
+    results = compare(source={"topology": {"kind": "star", "hosts": 4}, "jobs": jobs}, iterations=5)
+    assert [each["cc"] for each in results.runs["rejected_by_audit"][0]] == ["swift"]
+
+
+def test_check_keeps_the_errors_that_sent_a_run_to_packets(spoil_fluid):
+    spoil_fluid(0.8)
+    results = compare(check=True, iterations=4)
+    assert results.runs["skipped_share"][0] == 0
+    assert results.tables["check"]["error"].min() > 0.1

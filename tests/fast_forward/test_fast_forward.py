@@ -92,9 +92,10 @@ def test_pauses_hold_an_incast_within_the_buffer():
     assert fast.runs["counters_estimated"][0] and not exact.runs["counters_estimated"][0]
 
 
-def test_a_link_that_slows_down_slows_fluid():
-    slower = [{"link": "switch0-switch1", "at_ms": 6, "rate_gbps": 25}]
-    fast, exact = both(scenario(job(), link_events=slower), "dctcp")
+@pytest.mark.parametrize(("cc", "rate_gbps"), [("dctcp", 25), ("hpcc", 25), ("hpcc", 10)])
+def test_a_link_that_slows_down_slows_fluid(cc, rate_gbps):
+    slower = [{"link": "switch0-switch1", "at_ms": 6, "rate_gbps": rate_gbps}]
+    fast, exact = both(scenario(job(), link_events=slower), cc)
     assert mean_s(fast) == pytest.approx(mean_s(exact), rel=0.02)
     assert mean_s(fast) > 1.5 * mean_s(run(scenario(job()), "dctcp"))
 

@@ -37,6 +37,8 @@ def _depart(w: World, stream: Stream, qp: QueuePair) -> bool:
     stream.last_departed = departed - stream.departed
     if departed <= stream.departed:
         return False
+    if stream.departures - stream.departures_heard == w.fluid.departures_kept:
+        stream.departures_heard += 1  # its ACKs then come with the next departure's
     departure = w.departures[departure_row(w, qp, stream.departures)]
     stream.departures += 1
     departure.end_ps = stream.end_ps

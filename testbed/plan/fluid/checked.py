@@ -6,6 +6,7 @@ To allow more, add it to the differential benchmark first, and then here.
 import dataclasses
 
 from testbed.model.fabric.tables import FIRST_DATA_CLASS
+from testbed.model.tables import PACKETS
 from testbed.model.transport import go_back_n
 from testbed.model.transport.kinds import KINDS
 from testbed.plan.world import Plan
@@ -22,6 +23,7 @@ FREE_KEYS = frozenset(
 )
 SIGNALS = frozenset({"ecn_echo", "cnp", "timestamps", "telemetry"})
 TRANSPORTS = (go_back_n,)
+FASTEST_NIC_GBPS = 800
 
 
 def first_unchecked(plan: Plan) -> str | None:
@@ -38,6 +40,8 @@ def first_unchecked(plan: Plan) -> str | None:
         return "fluid does not cover this transport"
     if (qps["traffic_class"] != FIRST_DATA_CLASS).any():
         return "fluid does not cover priority classes"
+    if qps["flow"]["line_rate_gbps"][qps["carrier"] == PACKETS].max() > FASTEST_NIC_GBPS:
+        return f"fluid does not cover NICs above {FASTEST_NIC_GBPS} Gb/s"
     if any(event.rate_gbps is None for event in plan.settings.link_events):
         return "a link fails"
     return None

@@ -68,7 +68,8 @@ def write_streams(
     world.allocate("live_streams", len(streams))
     world.allocate("arriving_streams", len(streams))
     world.allocate("live_hops", len(hops))
-    _write_delays(plan, controls)
+    time_streams(plan)
+    _make_room_for_departures(plan)
     _write_fluid_ports(plan)
     world["fluid_ports"]["carries_packets"] = carries_packets
     world["fluid_ports"]["can_queue_alone"] |= carries_packets
@@ -122,23 +123,35 @@ def _write_listening(plan: Plan, own: NDArray[Any]) -> None:
         streams["hazard_to_mark"][of_job] = random.exponential(size=of_job.sum())
 
 
-def _write_delays(plan: Plan, controls: NDArray[Any]) -> None:
+def _round_trips_ps(plan: Plan, rates_gbps: NDArray[np.float64], waits: float) -> NDArray[Any]:
+    """Per stream, if it also waits for so many packets on each link."""
     world = plan.world
     streams, hops = world["streams"], world["stream_hops"]
-    ports = world["ports"][hops["port"]]
-    delay_ps = np.bincount(hops["stream"], ports["delay_ps"])
-    byte_ps = np.bincount(hops["stream"], PS_PER_BYTE_AT_1_GBPS / ports["rate_gbps"])
-    packet_bytes = plan.settings.network.payload_bytes + controls["header_bytes"]
-    round_trip_ps = 2 * delay_ps + byte_ps * (packet_bytes + controls["ack_bytes"])
-    streams["round_trip_ps"] = streams["idle_round_trip_ps"] = round_trip_ps
-    streams["one_way_ps"] = one_way_ps(plan)[streams["qp"]]
-    # Waits for packets under way can lengthen a round trip by this much at most.
-    bunched = np.sqrt(np.bincount(hops["port"]).max())
-    ticks = (round_trip_ps + (1 + bunched / 2) * byte_ps * packet_bytes).max() / world["fluid"][
-        "tick_ps"
-    ]
+    setups = world["controllers"][streams["controller"]]
+    delay_ps = np.bincount(hops["stream"], world["ports"]["delay_ps"][hops["port"]])
+    byte_ps = np.bincount(hops["stream"], PS_PER_BYTE_AT_1_GBPS / rates_gbps[hops["port"]])
+    packet_bytes = plan.settings.network.payload_bytes + setups["header_bytes"]
+    return 2 * delay_ps + byte_ps * ((1 + waits) * packet_bytes + setups["ack_bytes"])
+
+
+def time_streams(plan: Plan) -> None:
+    """From the links' present rates."""
+    streams = plan.world["streams"]
+    if len(streams):
+        streams["idle_round_trip_ps"] = _round_trips_ps(plan, plan.world["ports"]["rate_gbps"], 0)
+        streams["round_trip_ps"] = streams["idle_round_trip_ps"]
+        streams["one_way_ps"] = one_way_ps(plan)[streams["qp"]]
+
+
+def _make_room_for_departures(plan: Plan) -> None:
+    """Each is kept for a round trip, at the slowest that any link becomes."""
+    world = plan.world
+    slowest_gbps = np.min([rates_gbps for _, rates_gbps in plan.rate_changes()], axis=0)
+    slowest_gbps = slowest_gbps.reshape(-1, 2).min(axis=1).repeat(2)  # ACKs go the other way
+    most_waits = 1 + np.sqrt(np.bincount(world["stream_hops"]["port"]).max()) / 2
+    ticks = _round_trips_ps(plan, slowest_gbps, most_waits).max() / world["fluid"]["tick_ps"]
     kept = world["fluid"]["departures_kept"] = 1 << math.ceil(math.log2(math.ceil(ticks) + 1))
-    world.allocate("departures", len(streams) * kept)
+    world.allocate("departures", len(world["streams"]) * kept)
 
 
 def _write_fluid_ports(plan: Plan) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from testbed.plan.workload import packet_hops
-from testbed.simulation.audit.estimates import Estimate, estimate
+from testbed.simulation.audit.estimates import Estimate, combined, estimate
 from testbed.simulation.audit.findings import Findings, check_table, summary_of
 from testbed.simulation.audit.samples import Sample, take_sample
 from testbed.simulation.audit.snapshots import Snapshot, SnapshotTaker
@@ -49,13 +49,16 @@ class Auditor:
             LEAST_SAMPLE_RTTS * rtt_bytes, LEAST_SAMPLE_HOPS * self._bytes_per_hop
         )
 
-        self._has_fluid = world["job_progress"]["received_bytes"] > 0
-        self._mean_s = np.ones(len(tenants))
-        if iterations is not None:
-            means_s = iterations.groupby("job")["duration_s"].mean()
-            self._mean_s = means_s.reindex([each.name for each in tenants], fill_value=0).to_numpy()
+        self._job_bytes = world["job_progress"]["received_bytes"].copy()
+        self._controllers = np.array([tenant.controller.name for tenant in tenants])
+        if iterations is None:  # flows are judged by the time for which any were under way
+            self._mean_s = np.ones(1)
+            self._lifetimes_ps = np.array([float(fluid["ticks"] * fluid["tick_ps"])])
+            return
+        means_s = iterations.groupby("job")["duration_s"].mean()
+        self._mean_s = means_s.reindex([each.name for each in tenants], fill_value=0).to_numpy()
         stayed_ps = world["run"]["now_ps"] - np.array([tenant.start_ps for tenant in tenants])
-        has_left = [tenant.leaves and iterations is not None for tenant in tenants]
+        has_left = [tenant.leaves for tenant in tenants]
         measured_ps = self._mean_s * world["jobs"]["measured"] * PS_PER_S
         self._lifetimes_ps = np.maximum(1, np.where(has_left, measured_ps, stayed_ps))
 
@@ -71,20 +74,23 @@ class Auditor:
                 spent_hops += self._samples[-1].packet_hops
         if not (by_controller := self._by_controller()):
             return Findings(None, check_table([]))
-        share = sum(sample.delivered_bytes for sample in self._samples) / self._fluid_bytes
+        sampled_bytes = sum(int(sample.delivered_bytes.sum()) for sample in self._samples)
+        share, count = min(1.0, sampled_bytes / self._fluid_bytes), len(self._samples)
         cpu_s = self._taker.cpu_s + time.process_time() - began_s
-        overall, count = self._estimate(self._mean_s), len(self._samples)
+        time_shares = [self._weights(name).sum() / self._mean_s.sum() for name in by_controller]
+        overall = combined(list(by_controller.values()), time_shares)
         summary = summary_of(overall, by_controller, count, share, spent_hops, cpu_s)
-        return Findings(summary, self._job_table(share))
+        return Findings(summary, self._job_table())
 
     def _rounds(self, is_long: bool) -> Iterator[tuple[list[Snapshot], int, bool]]:
         """Snapshots, the bytes of each sample, and whether these replace the earlier samples.
 
         Each further round comes only if the error may still be on either side of the bound.
         """
-        snapshots = [
-            each for each in self._taker.snapshots if each.received_bytes < self._fluid_bytes
-        ]
+        snapshots, extra = (
+            [each for each in taken if each.received_bytes < self._fluid_bytes]
+            for taken in (self._taker.snapshots, self._taker.minor_snapshots)
+        )
         if len(snapshots) < 2:
             return
 
@@ -93,16 +99,16 @@ class Auditor:
             return max(1, int(min(wanted_bytes, self._fluid_bytes / count)))
 
         if is_long:
-            yield snapshots, size_bytes(LONG_AUDIT_HOPS, len(snapshots)), False
+            yield snapshots + extra, size_bytes(LONG_AUDIT_HOPS, len(snapshots)), False
             return
         count = min(FIRST_SAMPLES, len(snapshots))
         first = {int((place + 0.5) * len(snapshots) / count) for place in range(count)}
         size = size_bytes(self._budget_hops, count)
-        yield [snapshots[index] for index in sorted(first)], size, False
+        yield [snapshots[index] for index in sorted(first)] + extra, size, False
         if self._is_unclear(lambda found: abs(found.error) > BOUND / 2 or found.interval > BOUND):
             yield [each for index, each in enumerate(snapshots) if index not in first], size, False
         if self._is_unclear(lambda found: abs(found.error) > BOUND):
-            yield snapshots, LONGER * size, True
+            yield snapshots + extra, LONGER * size, True
 
     def _is_unclear(self, is_suspect: Callable[[Estimate], bool]) -> bool:
         return any(
@@ -110,21 +116,26 @@ class Auditor:
             for found in self._by_controller().values()
         )
 
-    def _estimate(self, weights: NDArray[Any]) -> Estimate:
-        return estimate(self._samples, self._fluid_bytes, self._lifetimes_ps, weights.astype(float))
+    def _estimate(self, weights: NDArray[Any]) -> Estimate | None:
+        return estimate(self._samples, self._job_bytes, self._lifetimes_ps, weights.astype(float))
+
+    def _weights(self, controller: str) -> NDArray[np.float64]:
+        """Its measured jobs that were fast-forwarded, each by its mean iteration time."""
+        return self._mean_s * (self._job_bytes > 0) * (self._controllers == controller)
 
     def _by_controller(self) -> dict[str, Estimate]:
-        """Over its measured jobs that were fast-forwarded."""
-        names = np.array([tenant.controller.name for tenant in self._plan.traffic.tenants])
-        weights = self._mean_s * self._has_fluid * bool(self._samples)
-        audited = dict.fromkeys(names[weights > 0].tolist())
-        return {name: self._estimate(weights * (names == name)) for name in audited}
+        names = dict.fromkeys(self._controllers.tolist())
+        return {name: found for name in names if (found := self._estimate(self._weights(name)))}
 
-    def _job_table(self, sampled_share: float) -> pd.DataFrame:
+    def _job_table(self) -> pd.DataFrame:
         tenants, measured = self._plan.traffic.tenants, self._plan.world["jobs"]["measured"]
+        sampled_bytes = np.sum([sample.delivered_bytes for sample in self._samples], axis=0)
         rows = []
-        for job in np.flatnonzero(self._mean_s * self._has_fluid):
-            found, mean_s = self._estimate(np.arange(len(tenants)) == job), self._mean_s[job]
-            iterations = round(sampled_share * measured[job], 2)
-            rows.append((tenants[job].name, iterations, mean_s / (1 + found.error), mean_s, *found))
+        for job in np.flatnonzero(self._mean_s):
+            if found := self._estimate(np.arange(len(tenants)) == job):
+                iterations = round(measured[job] * sampled_bytes[job] / self._job_bytes[job], 2)
+                mean_s = self._mean_s[job]
+                rows.append(
+                    (tenants[job].name, iterations, mean_s / (1 + found.error), mean_s, *found)
+                )
         return check_table(rows)

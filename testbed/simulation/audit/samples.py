@@ -20,7 +20,7 @@ PATIENCE = 10  # fluid that takes this many times as long as packets is not wait
 
 @dataclass(frozen=True)
 class Sample:
-    delivered_bytes: int
+    delivered_bytes: NDArray[np.int64]  # by job
     lag_ps: NDArray[np.float64]  # by job: how much later fluid had delivered its part of them
     packet_hops: int
 
@@ -42,7 +42,7 @@ def take_sample(
     fluid_ps = _as_fluid(plan, np.where(has_moved, reached, NEVER), give_up_ps)
     lag_ps = np.where(has_moved, fluid_ps - packets_ps, 0).astype(float)
     return Sample(
-        int((reached - before).sum()),
+        reached - before,
         lag_ps,
         packet_hops + int(world["run"]["data_packet_hops"]) - hops_before,
     )
@@ -69,7 +69,7 @@ def _as_packets(
         if engine == "ns3":
             loop = stack.enter_context(closing(Ns3Network(plan.fabric)))
             loop.as_prepared()
-        driver = Driver(plan, loop, 0)
+        driver = stack.enter_context(closing(Driver(plan, loop, 0)))
         queued_bytes = world["fluid_ports"]["backlog"].sum() + world["streams"]["line_bytes"].sum()
         driver.reserve_packets(int(queued_bytes / payload_bytes) + len(own))
         while received[own].sum() < end_bytes and _is_running(plan):
@@ -86,9 +86,9 @@ def _as_fluid(plan: Plan, watched_bytes: NDArray[np.int64], give_up_ps: int) -> 
     """By job, when it had received so much."""
     progress = plan.world["job_progress"]
     progress["watched_bytes"], plan.world["fluid"]["stop_at_bytes"] = watched_bytes, NEVER
-    driver = Driver(plan, NativeLoop(), 0)
-    while (waiting := progress["watched_bytes"] != NEVER).any() and _is_running(plan):
-        if driver.now_ps > give_up_ps:
-            break
-        driver.advance()
+    with closing(Driver(plan, NativeLoop(), 0)) as driver:
+        while (waiting := progress["watched_bytes"] != NEVER).any() and _is_running(plan):
+            if driver.now_ps > give_up_ps:
+                break
+            driver.advance()
     return np.where(waiting, driver.now_ps, progress["reached_ps"])

@@ -10,13 +10,14 @@ from testbed.engines.calendar import pending_events
 from testbed.jit.bundles import fields_of
 from testbed.model import events
 from testbed.model.fluid.tables import QUEUE_SLICES
-from testbed.model.tables import World
+from testbed.model.tables import NEVER, World
 from testbed.plan.workload import expected_bytes
 from testbed.plan.world import Plan
 from testbed.simulation.driver import Driver
 
 MOST_SNAPSHOTS, FEWEST_SNAPSHOTS = 48, 12  # when there are too many, half of them go
 MOST_BYTES = 256 << 20  # in all
+MINOR_SHARE, MINOR_SNAPSHOTS = 0.4, 5  # a controller with less of the bytes gets so many of its own
 _NOT_COPIED = {"outbox", "log", "edges", "outputs", "feeds", "port_order", "hop_order"}
 
 
@@ -87,11 +88,33 @@ class SnapshotTaker:
     def __init__(self, driver: Driver, seed: int) -> None:
         self.plan, self.cpu_s = driver.plan, 0.0
         self.snapshots: list[Snapshot] = []
+        self.minor_snapshots: list[Snapshot] = []
         self._driver, self._fluid = driver, driver.plan.world["fluid"]
         self._random = np.random.default_rng([seed, 0, 3])
-        fluid_bytes = expected_bytes(driver.plan)[driver.plan.world["streams"]["qp"]].sum()
-        self._part_bytes = max(1.0, fluid_bytes / (0.6 * MOST_SNAPSHOTS))
+        world, own = self.plan.world, self.plan.world["streams"]["qp"]
+        job_bytes = np.bincount(
+            world["qps"]["job"][own], expected_bytes(self.plan)[own], len(world["jobs"])
+        )
+        self._part_bytes = max(1.0, job_bytes.sum() / (0.6 * MOST_SNAPSHOTS))
         self._draw_next()
+        self._minor_places = self._draw_minor_places(job_bytes)
+        for job, places in self._minor_places.items():
+            world["job_progress"]["watched_bytes"][job] = places.pop()
+
+    def _draw_minor_places(self, job_bytes: NDArray[Any]) -> dict[int, list[int]]:
+        """For the largest job of each controller that draws over all bytes could miss."""
+        names = np.array([tenant.controller.name for tenant in self.plan.traffic.tenants])
+        places = {}
+        for name in dict.fromkeys(names):
+            own_bytes = job_bytes * (names == name) * (self.plan.world["jobs"]["measured"] > 0)
+            if (
+                own_bytes.sum() > 0
+                and job_bytes[names == name].sum() < MINOR_SHARE * job_bytes.sum()
+            ):
+                parts = np.arange(MINOR_SNAPSHOTS)[::-1] + self._random.random(MINOR_SNAPSHOTS)
+                drawn = 1 + parts * own_bytes.max() / MINOR_SNAPSHOTS
+                places[int(own_bytes.argmax())] = drawn.astype(int).tolist()
+        return places
 
     def _draw_next(self) -> None:
         place = len(self.snapshots) + self._random.random()
@@ -99,12 +122,23 @@ class SnapshotTaker:
             max(self._fluid["received_bytes"], place * self._part_bytes) + 1
         )
 
+    def _take(self) -> Snapshot:
+        began_s = time.process_time()
+        snapshot = Snapshot(self._driver)
+        self.cpu_s += time.process_time() - began_s
+        return snapshot
+
     def take_if_due(self) -> None:
+        watched_bytes = self.plan.world["job_progress"]["watched_bytes"]
+        for job in [job for job in self._minor_places if watched_bytes[job] == NEVER]:
+            self.minor_snapshots.append(self._take())
+            if self._minor_places[job]:
+                watched_bytes[job] = self._minor_places[job].pop()
+            else:
+                del self._minor_places[job]
         if self._fluid["received_bytes"] < self._fluid["stop_at_bytes"]:
             return
-        began_s = time.process_time()
-        self.snapshots.append(Snapshot(self._driver))
-        self.cpu_s += time.process_time() - began_s
+        self.snapshots.append(self._take())
         count = len(self.snapshots)
         is_large = count * self.snapshots[-1].size_bytes > MOST_BYTES and count >= FEWEST_SNAPSHOTS
         if count % 2 == 0 and (is_large or count >= MOST_SNAPSHOTS):
