@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from testbed.engines.native import NativeLoop
@@ -18,14 +19,15 @@ from testbed.plan.world import Plan
 from testbed.simulation import outcome
 from testbed.simulation.audit.auditor import BOUND, LONG_AUDIT_HOPS, Auditor
 from testbed.simulation.audit.findings import check_table
-from testbed.simulation.audit.whole_run import whole_run_findings
-from testbed.simulation.contention import Contention
-from testbed.simulation.demand import DemandProbe
+from testbed.simulation.audit.snapshots import SnapshotTaker
+from testbed.simulation.audit.whole_run import whole_run_table
 from testbed.simulation.driver import Driver, Loop
 from testbed.simulation.modes import Audit, Mode
-from testbed.simulation.pcap import Recorder
+from testbed.simulation.probes.contention import Contention
+from testbed.simulation.probes.demand import DemandProbe
+from testbed.simulation.probes.pcap import Recorder
+from testbed.simulation.probes.sampling import Sampler
 from testbed.simulation.progress import ProgressMeter
-from testbed.simulation.sampling import Sampler
 from testbed.simulation.setup import Outcome, Report, Setup, plan_run
 
 MAX_MESSAGE_ROWS = 1_000_000
@@ -40,15 +42,18 @@ def simulate(setup: Setup, report: Report = lambda _: True) -> Outcome:
     By default, traffic whose audit passes the bound is simulated again as packets.
     """
     rejected: list[dict[str, Any]] = []
-    audit_hops = 0
+    audit_hops, first_check = 0, None
     while True:
         result, hops_as_packets = _audited_run(setup, report, {each["cc"] for each in rejected})
         audit = result.totals["audit"] or {"controllers": [], "packet_hops": 0}
         audit_hops += audit["packet_hops"]
+        first_check = result.tables.get("check") if first_check is None else first_check
         failed = [each for each in audit["controllers"] if abs(each["error"]) > BOUND]
         if not failed or setup.mode is not Mode.DEFAULT:
             result.totals["data_packet_hops"] += audit_hops
             result.totals["rejected_by_audit"] = rejected
+            if first_check is not None:  # it tells why any traffic was repeated
+                result.tables["check"] = first_check
             return result
         rejected += failed
         _announce(setup, failed, hops_as_packets * audit["cpu_s"] / audit["packet_hops"])
@@ -65,8 +70,8 @@ def _announce(setup: Setup, failed: Sequence[Mapping[str, Any]], expected_s: flo
 
 def _audited_run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, float]:
     """Also gives the packet-hops that the run would have had without fast-forward."""
-    result, auditor = _run(setup, report, rejected)
-    if not (auditor and result.totals["finished"]):
+    result, taker = _run(setup, report, rejected)
+    if not (taker and result.totals["skipped_share"] and result.totals["finished"]):
         return result, 0
     iterations, first_share = result.tables.get("iterations"), AUDITED_FROM[setup.audit]
 
@@ -75,14 +80,15 @@ def _audited_run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outc
             raise KeyboardInterrupt
         return True
 
-    auditor.note_run(iterations)
+    auditor = Auditor(taker, iterations)
+    is_whole = setup.audit is Audit.LONG and auditor.hops_as_packets <= LONG_AUDIT_HOPS
     try:
-        if setup.audit is Audit.LONG and auditor.hops_as_packets <= LONG_AUDIT_HOPS:
-            packets = replace(setup, settings=setup.settings.unrecorded(), fabric=result.fabric)
-            packets = replace(packets, mode=Mode.EXACT, sampled=False, prepare=None)
-            findings = whole_run_findings(setup, result, _run(packets, keep_going, set())[0])
-        else:
-            findings = auditor.audit(setup.engine, setup.audit is Audit.LONG, keep_going)
+        is_long = setup.audit is Audit.LONG and not is_whole
+        findings = auditor.audit(
+            setup.engine, is_long, keep_going if not is_whole else lambda _: keep_going(0)
+        )
+        if is_whole:
+            findings = findings._replace(by_job=_check_whole(setup, result, keep_going))
     except KeyboardInterrupt:
         result.totals["finished"] = False
         return result, 0
@@ -90,6 +96,15 @@ def _audited_run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outc
     if setup.audit is Audit.LONG:
         result.tables["check"] = findings.by_job
     return result, auditor.hops_as_packets
+
+
+def _check_whole(setup: Setup, fast: Outcome, report: Report) -> pd.DataFrame:
+    packets = replace(setup, settings=setup.settings.unrecorded(), fabric=fast.fabric)
+    exact, _ = _run(replace(packets, mode=Mode.EXACT, sampled=False, prepare=None), report, set())
+    if not exact.totals["finished"]:
+        raise KeyboardInterrupt
+    fast.totals["data_packet_hops"] += exact.totals["data_packet_hops"]
+    return whole_run_table(setup, fast, exact)
 
 
 def _held_as_packets(setup: Setup, plan: Plan, rejected: set[str]) -> dict[str, NDArray[np.bool_]]:
@@ -103,7 +118,7 @@ def _held_as_packets(setup: Setup, plan: Plan, rejected: set[str]) -> dict[str, 
     return held
 
 
-def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, Auditor | None]:
+def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, SnapshotTaker | None]:
     with ExitStack() as stack:
         loop: Loop
         record, pcap = setup.settings.record, None
@@ -123,6 +138,7 @@ def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, Aud
             held = _held_as_packets(setup, plan, rejected)
             held_back = fast_forward(plan, tapped, held, setup.mode is Mode.FAST_FORWARD)
         driver = Driver(plan, loop, len(setup.flows) or MAX_MESSAGE_ROWS)
+        stack.callback(driver.close)
         contention = Contention(driver)
         progress = ProgressMeter(driver, setup.flows)
         sampler = Sampler(driver, progress.expected_ps()) if setup.sampled else None
@@ -132,18 +148,18 @@ def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, Aud
         for remedy in setup.remedies:
             remedy.attach(driver)
         is_audited = setup.audit is not Audit.NONE and len(plan.world["streams"]) > 0
-        auditor = Auditor(driver, setup.seed) if is_audited else None
+        taker = SnapshotTaker(driver, setup.seed) if is_audited else None
 
         def keep_going() -> bool:
-            if not auditor:
+            if not taker:
                 return report(progress.share_done())
-            auditor.take_snapshot_if_due()
+            taker.take_if_due()
             return report(progress.share_done() * AUDITED_FROM[setup.audit])
 
         began_s, finished = time.process_time(), False
         with suppress(KeyboardInterrupt):
             finished = driver.run(keep_going)
-        cpu_s = time.process_time() - began_s - (auditor.cpu_s if auditor else 0)
+        cpu_s = time.process_time() - began_s - (taker.cpu_s if taker else 0)
 
     rows = driver.log
     tables = {"counters": outcome.counter_table(plan), "links": outcome.link_table(plan)}
@@ -172,4 +188,4 @@ def _run(setup: Setup, report: Report, rejected: set[str]) -> tuple[Outcome, Aud
         **({"messages_cut_at": MAX_MESSAGE_ROWS} if driver.messages_cut else {}),
         **({"pcap": pcap.finish()} if pcap else {}),
     }
-    return Outcome(tables, totals, fabric, outcome.fluid_qps(plan)), auditor
+    return Outcome(tables, totals, fabric, outcome.fluid_qps(plan)), taker
