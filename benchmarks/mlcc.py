@@ -2,7 +2,7 @@
 
     python benchmarks/mlcc.py [TABLE]... [--fast-forward]
 
-Every packet is simulated unless --fast-forward is given. A run then takes 7 to 12 CPU seconds.
+Every packet is simulated unless --fast-forward is given. A run then takes up to 20 CPU seconds.
 """
 
 import argparse
@@ -90,8 +90,7 @@ class Bench:
     def run(
         self, source: Source, cc: str, seeds: Iterable[int], changes: Overrides | None = None
     ) -> Runs:
-        changes = {"network.skip_few_flows": True, **(changes or {})}
-        scenario, arm = load_scenario(source, changes), load_arm(cc)
+        scenario, arm = load_scenario(source, changes or {}), load_arm(cc)
         isolated_s = self._isolated_s(scenario, arm.base)
         outcomes = [run_once(scenario, arm, seed, self.exact, isolated_s) for seed in seeds]
         seconds = [outcome.tables["iterations"]["duration_s"] for outcome in outcomes]
