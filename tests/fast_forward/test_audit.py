@@ -87,6 +87,19 @@ def test_wrong_fluid_is_measured_and_replaced_by_packets(spoil_fluid, caplog, fa
     assert "simulated as packets, which will take" in caplog.text
 
 
+def test_a_real_miss_of_fluid_is_replaced_by_packets():
+    # With a few packets in flight each way, fluid makes HPCC some 4% too slow.
+    crawling = SCENARIO | {
+        "iterations": 3,
+        "topology": {"kind": "dumbbell", "hosts_per_side": 3},
+        "jobs": [{"periodic": {"compute_ms": 4, "size_mb": 40}, "placement": "spread"}],
+        "link_events": [{"link": "switch0-switch1", "at_ms": 6, "rate_gbps": 10}],
+    }
+    results = compare("hpcc", crawling)
+    assert results.summary["runs"][0]["rejected_by_audit"]
+    assert results.iterations.equals(compare("hpcc", crawling, exact=True).iterations)
+
+
 def test_a_fault_in_the_last_third_of_a_run_is_found(spoil_fluid):
     spoil_fluid(0.7, from_s=compare(fast_forward=True).runs["simulated_s"][0] * 2 / 3)
     assert compare().runs["skipped_share"][0] == 0
