@@ -5,7 +5,7 @@
     python benchmarks/fast_forward.py audit
 
 The control is a second exact run whose starts are moved by 1 us. `pairs` takes about an hour of
-one core and `jobs` a quarter of one, nearly all in the exact runs, which --keep stores.
+one core and `jobs` five minutes, nearly all in the exact runs, which --keep stores.
 """
 
 import copy
@@ -32,8 +32,8 @@ from testbed.simulation.setup import Setup
 
 SEEDS = range(1, 6)
 BOUNDS, LIMITS = {"mean": 0.02, "p99": 0.05}, {"mean": 0.05, "p99": 0.10}
-# Pairs from 0 to 135 guided the model's design. These were first run once it was finished.
-FIRST_FRESH, FRESH_PAIRS = 1020, 204
+# Earlier pairs guided the model's design. These were first run once it was finished.
+FIRST_FRESH, FRESH_PAIRS = 1224, 204
 BASE_CONTROLLERS = ("dcqcn", "timely", "hpcc")
 CLUSTER_START = 0.004  # of the run: the first iterations of most jobs
 
