@@ -26,18 +26,3 @@ def uniform(key: int, draw: int) -> float:
 def normal(key: int) -> float:
     radius = math.sqrt(-2.0 * math.log(1.0 - uniform(key, 0)))
     return radius * math.cos(2.0 * math.pi * uniform(key, 1))
-
-
-@compiled
-def poisson(key: int, mean: float) -> int:
-    if mean > 16:
-        return max(0, round(mean + math.sqrt(mean) * normal(key)))
-    count, left = 0, uniform(key, 0)
-    if left < 1.0 - mean:  # the usual case, settled without the exponential
-        return 0
-    chance = math.exp(-mean)
-    while left > chance > 0:
-        left -= chance
-        count += 1
-        chance *= mean / count
-    return count
