@@ -2,12 +2,14 @@
 
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from testbed.cli import main
+from traces.capture.dry.cycle import find_cycle
 from traces.capture.dry.landlock import write_barrier
 from traces.storage import load_trace
 
@@ -62,6 +64,31 @@ def test_torchrun_gives_the_size(dry, job_command, iteration):
 def test_a_script_may_start_its_own_ranks(dry, job_command):
     _, trace = dry("--dry --gpu a100 --ranks 8", job_command("dry_cases", "spawns"))
     assert (trace.world_size, trace.iterations) == (8, 4)
+
+
+def test_traffic_that_is_rare_or_starts_late_is_captured(dry, job_command, iteration):
+    _, trace = dry("--dry --gpu a100 --ranks 2", job_command("dry_cases", "changes_late"))
+    steady = range(trace.startup_iterations, trace.iterations)
+    moved = Counter(tuple(iteration(trace, 0, number).moved()) for number in steady)
+    usual, rare = ("all_reduce", 4 * 5000), ("broadcast", 4 * 7000)
+    assert set(moved) == {(usual,), (usual, rare)}
+    assert moved[usual,] == 59 * moved[usual, rare]
+    assert "The traffic settles in iteration 70, so replay starts there." in trace.notes
+
+
+@pytest.mark.parametrize(
+    ("iterations", "cycle"),
+    [
+        ("saa", (1, 1)),
+        ("stababa", (2, 2)),
+        ("saaaaXaaaaXaa", (1, 5)),
+        ("saaaaaaXaaa", None),  # X may come again
+        ("saaaabbbb", None),
+        ("saaaabbbbb", (5, 1)),
+    ],
+)
+def test_the_cycle_that_iterations_settle_into(iterations, cycle):
+    assert find_cycle(iterations, 1) == cycle
 
 
 def test_a_limit_on_addresses_is_named(dry, capfd):

@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from traces import capture
+
 
 def train(forward=None, after_step=None):
     dist.init_process_group("nccl")
@@ -67,6 +69,15 @@ def fails():
             sys.exit("rank 1 has no data")
 
     train(after_step=fail)
+
+
+def changes_late():
+    dist.init_process_group("nccl")
+    for step in range(200):
+        dist.all_reduce(torch.ones(3000 if step < 70 else 5000, device="cuda"))
+        if step % 60 == 30:
+            dist.broadcast(torch.ones(7000, device="cuda"), 0)
+        capture.end_iteration()
 
 
 def _spawned(rank, size):

@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from traces.capture.console import say
-from traces.capture.dry.cycle import ENDED_EARLY, one_round
+from traces.capture.dry.cycle import shortened
 from traces.capture.dry.landlock import write_barrier
 from traces.capture.dry.mail import POLL_S, PostOffice
 from traces.capture.merge.build import build_trace
@@ -56,7 +56,7 @@ def run_dry(
         _end_on_signals(cleanup)
         ranks, twins = job.run(all_ranks)
     trace = build_trace(ranks, twins)
-    trace = one_round(trace) if ENDED_EARLY in trace.notes else trace
+    trace = trace if settings.window.iterations else shortened(trace)
     check_trace(trace)
     return trace
 

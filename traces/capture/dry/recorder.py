@@ -7,19 +7,18 @@ from pathlib import Path
 from typing import Literal
 
 from traces.capture.dry import routing
-from traces.capture.dry.cycle import ENDED_EARLY, LONGEST_START_UP, find_cycle
+from traces.capture.dry.cycle import ENDED_EARLY, SAMPLE_ITERATIONS, USUAL_START_UP, find_cycle
 from traces.capture.dry.mail import PostOffice
 from traces.capture.emulation.recorder import ModelledRecorder
 from traces.capture.records.entries import Entry, Message, Operation
 from traces.capture.records.lines import Header
 from traces.capture.records.settings import CaptureSettings
 
-MOST_ITERATIONS = 50
-MOST_QUIET_ITERATIONS = 2000  # of a job that has not communicated since its start-up
-# Until this many operators have run, it is cheap to go on and look for traffic that is rare.
-CHEAP_OPERATORS = 30_000
+# Traffic may start late or be rare, so a script runs to its end if that is cheap. These limits are
+# counts and not seconds, so that a script always gives the same trace.
+MOST_ITERATIONS = 2500  # over twice the 1,000 after which PyTorch's PowerSGD starts
+CHEAP_OPERATORS = 100_000  # under ten seconds; after that, traffic that repeats ends the run
 MOST_OPERATORS = 1_500_000
-
 
 Traffic = tuple[Hashable, ...]  # one iteration's
 
@@ -80,22 +79,16 @@ class DryRecorder(ModelledRecorder):
         traffic = self._traffic[window.skip_iterations :]
         if window.iterations:
             return len(traffic) >= window.iterations
-        if len(traffic) <= LONGEST_START_UP - 1:
+        if len(traffic) < USUAL_START_UP:
             return False
         if self._header.world_size == 1:
-            return len(traffic) > LONGEST_START_UP
-        if not any(traffic[LONGEST_START_UP - 1 :]):
-            return len(traffic) >= MOST_QUIET_ITERATIONS or self.operators >= MOST_OPERATORS
-        is_long = len(traffic) >= MOST_ITERATIONS
-        cycle = (is_long or self.operators >= CHEAP_OPERATORS) and find_cycle(traffic, 1)
-        if cycle and any(traffic[cycle[0] :]):
-            return True
-        # A long cycle gets the time to come round twice.
-        busy = sum(map(bool, traffic))
-        return len(traffic) > LONGEST_START_UP and (
-            busy >= MOST_ITERATIONS
-            or len(traffic) >= MOST_QUIET_ITERATIONS
-            or self.operators >= MOST_OPERATORS
+            return len(traffic) > USUAL_START_UP
+        if self.operators >= CHEAP_OPERATORS:
+            cycle = find_cycle(traffic, 1)
+            if (cycle and any(traffic[cycle[0] :])) or len(set(traffic)) >= SAMPLE_ITERATIONS:
+                return True
+        return len(traffic) > USUAL_START_UP and (
+            len(traffic) >= MOST_ITERATIONS or self.operators >= MOST_OPERATORS
         )
 
     def _stop(self) -> None:

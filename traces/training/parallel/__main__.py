@@ -17,7 +17,7 @@ from traces.training.parallel import tensor
 from traces.training.parallel.layout import ModelJob
 from traces.training.parallel.stage import Meshes, on_gpu, own_stage, shard, shares_embedding
 
-ITERATIONS = 20
+ITERATIONS = 4  # two of start-up under DDP, and two that are alike
 GRADIENT_LIMIT = 1.0
 
 Loss = Callable[[Tensor, Tensor], Tensor]
