@@ -120,10 +120,15 @@ def test_each_cost_can_be_fixed(time_us):
         )
 
 
-@pytest.mark.parametrize(("keys", "each_kib"), [({}, 2048), ({"in_flight_kib": 256}, 512)])
-def test_the_bound_on_bytes_in_flight_is_an_incasts_queue(operate, keys, each_kib):
-    runs = operate("gather", 8 * MIB, {"ranks": 17, **keys}, topology=LONE_GPUS).runs
-    assert runs["peak_queue_bytes"][0] == pytest.approx(16 * each_kib * KIB, rel=0.03)
+@pytest.mark.parametrize(
+    ("senders", "keys", "channel_kib"),
+    [(2, {}, 8 * 128), (8, {}, 4 * 128), (16, {}, 2 * 128), (16, {"in_flight_kib": 512}, 512)],
+)
+def test_the_bound_on_bytes_in_flight_is_an_incasts_queue(operate, senders, keys, channel_kib):
+    """The peers on each of two channels share 16 steps, and none gets more than eight."""
+    runs = operate("gather", 8 * MIB, {"ranks": senders + 1, **keys}, topology=LONE_GPUS).runs
+    in_flight_bytes = senders * 2 * channel_kib * KIB
+    assert runs["peak_queue_bytes"][0] == pytest.approx(in_flight_bytes, rel=0.03)
 
 
 @pytest.mark.parametrize("pxn", [True, False])

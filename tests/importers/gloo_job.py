@@ -56,14 +56,17 @@ def sub_groups(rank, folder):
         pass_on(5000, pipeline)
 
     def all_ranks():
-        dist.all_reduce(torch.ones(100))
+        dist.all_gather_into_tensor(torch.ones(400), torch.ones(100))
+
+    def lockstep():
+        dist.all_reduce(torch.ones(100), group=stage)
 
     def alike():
         pass_on(5000, pipeline)
         pass_on(5000, None)
         (dist.recv if rank % 2 else dist.send)(torch.ones(5000), rank ^ 1, group=stage)
 
-    for work in (messages, collectives, all_ranks, alike):
+    for work in (messages, collectives, all_ranks, lockstep, alike):
         with profile(record_shapes=True) as profiler:
             work()
         export(profiler, Path(folder, work.__name__), rank)

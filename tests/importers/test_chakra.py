@@ -61,6 +61,25 @@ def test_a_captured_kernel_waits_for_a_collective_that_it_needs(tmp_path, kernel
     assert critical_path_ns(graph, {position: 100_000}) == [step_us * 1000]
 
 
+@pytest.mark.parametrize(
+    ("name", "steps_us"),
+    [("aten::_local_scalar_dense", [240, 9140]), ("aten::mul", [140, 9000])],
+    ids=["reads-the-sum", "meets-a-full-queue"],
+)
+def test_the_hosts_wait_for_the_gpu_is_not_compute(tmp_path, name, steps_us):
+    """On the recorded network, the all-reduce took 5 ms."""
+    loss = [(9, 0, 1)]
+    nodes = (
+        node(1, 7, tensors=loss, comm_type=0, comm_size=4, stream=20),
+        node(2, 4, [], 5000, name, loss, is_cpu_op=1),
+        node(3, 4, [2], 110, "aten::add", is_cpu_op=1),
+    )
+    graph = import_trace([write(tmp_path / "job.0.et", *nodes)]).first_rank
+    position = [n.op for n in graph].index("all_reduce")
+    steps_ns = [critical_path_ns(graph, {position: us * 1000})[0] for us in (100, 9000)]
+    assert steps_ns == [us * 1000 for us in steps_us]
+
+
 def test_compute_given_as_work_takes_the_slower_of_arithmetic_and_memory(tmp_path):
     nodes = (
         node(1, 4, num_ops=312 * 10**9, tensor_size=1000),

@@ -125,9 +125,8 @@ def test_gloo_calls_in_sub_groups(tmp_path, run_gloo_job):
     assert moved(trace, 1) == [("all_reduce", 400, (0, 1)), ("send", 20_000, 3)]
     assert moved(trace, 2) == [("all_reduce", 404, (2, 3)), ("recv", 20_000, 0)]
     trace = import_trace([tmp_path / "all_ranks"])
-    assert moved(trace, 3) == [("all_reduce", 400, (0, 1, 2, 3))]
-    assert any("taken to span all ranks" in note for note in trace.notes)
-    for unclear in ("alike", "messages/0.json"):
+    assert moved(trace, 3) == [("all_gather", 400, (0, 1, 2, 3))]
+    for unclear in ("alike", "messages/0.json", "lockstep", "lockstep/0.json"):
         with pytest.raises(TraceError, match=r"fits both the groups .* sub-group"):
             import_trace([tmp_path / unclear])
 

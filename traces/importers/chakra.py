@@ -34,6 +34,12 @@ COMM_TYPES: dict[Any, Op] = {
     9: "barrier",
 }
 HOST = "host"
+# Chakra counts the time that the host waited for the GPU as part of the operator that waited.
+LAUNCH_NS = 30_000  # what such an operator is given instead
+LONGEST_LAUNCH_NS = 1_000_000  # one that took longer met a full queue of kernels
+READS_FROM_GPU = re.compile(
+    r"aten::(item|_local_scalar_dense|is_nonzero|nonzero|equal|masked_select|_unique2)\b"
+)
 # An A100 80GB's peaks, for compute that is given as work and not as time.
 OPERATIONS_PER_NS, MEMORY_BYTES_PER_NS = 312_000, 2_039
 
@@ -46,8 +52,9 @@ class _Task:
     group_name: str
     data_dependencies: tuple[int, ...]
     control_dependencies: tuple[int, ...]
-    memory: frozenset[Extent]  # of GPU work, and of the host's communication calls
+    memory: frozenset[Extent]  # of GPU work, and of the host's communication calls and waits
     dimensions: frozenset[int] | None  # of ASTRA-sim's network, that a collective spans
+    synchronises: bool  # the host waits here for the GPU
 
 
 @dataclass
@@ -128,7 +135,11 @@ def _task(message: Any, notes: list[str]) -> _Task:
             "Compute is given as work, not time, so it runs at an A100's peak of 312 TFLOP/s or "
             "2,039 GB/s, whichever is slower. Set the job's `compute_scale` for another GPU."
         )
-    uses_memory = not on_host or message.name.startswith("c10d::")
+    drives_gpu = on_host and "cuda:" in message.inputs.values + message.outputs.values
+    synchronises = on_host and _synchronises(message.name, message.inputs.values)
+    if synchronises or (drives_gpu and node.duration_ns > LONGEST_LAUNCH_NS):
+        node = replace(node, duration_ns=min(node.duration_ns, LAUNCH_NS))
+    uses_memory = not on_host or synchronises or message.name.startswith("c10d::")
     flags = getattr(facts.get("involved_dim"), "values", None)
     return _Task(
         node,
@@ -139,7 +150,16 @@ def _task(message: Any, notes: list[str]) -> _Task:
         tuple(message.control_dependencies),
         extents(message.inputs.values + message.outputs.values if uses_memory else ""),
         frozenset(at for at, is_spanned in enumerate(flags) if is_spanned) if flags else None,
+        synchronises,
     )
+
+
+def _synchronises(name: str, inputs: str) -> bool:
+    if "cuda:" not in inputs:
+        return "Synchronize" in name
+    if name.startswith("aten::copy_"):  # its last argument is `non_blocking`
+        return "cpu" in inputs and inputs.lower().endswith("false]")
+    return bool(READS_FROM_GPU.match(name))
 
 
 def _communication(message: Any, facts: dict[str, Any]) -> Node:
@@ -214,7 +234,9 @@ def _graph(source: _RankFile, groups: dict[str, ProcessGroup], notes: list[str])
     for identifier, dependencies in _in_order(source, is_captured, notes):
         task = source.tasks[identifier]
         node, before = task.node, [ends[earlier] for earlier in dependencies]
-        if task.lane == HOST:
+        if task.synchronises:
+            before += [last_kernel, *busy.freed(task.memory)]
+        elif task.lane == HOST:
             call_memory = task.memory or call_memory
         else:
             before += busy.freed(task.memory)

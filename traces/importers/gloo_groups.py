@@ -50,25 +50,14 @@ def members_of_calls(
         for position, call in enumerate(own.calls):
             if call.op in POINT_TO_POINT:
                 members[rank][position] = groups[_Messages.of(rank, call)]
-    if len(ranks) < world_size or not any(own.groups for own in ranks.values()):
-        return members
-    readings = _consistent_readings(ranks)
-    # Collectives of all ranks also fit any sub-groups, even ones that the job never uses.
-    if set(groups.values()) <= {world} and all(_fit_one(world, left) for left in readings.values()):
+    if not any(own.groups for own in ranks.values()):
         return members
     notes.append(NOTE)
-    for rank, left in readings.items():
+    for rank, left in _consistent_readings(ranks).items():
         for group, positions in _only_reading(rank, ranks[rank], left).items():
             for position in positions:
                 members[rank][position] = group
     return members
-
-
-def _fit_one(group: Members, readings: list[Reading]) -> bool:
-    """Whether some reading puts every collective in `group`."""
-    return any(
-        not any(reading[other] for other in reading if other != group) for reading in readings
-    )
 
 
 def _consistent_readings(ranks: Mapping[int, GlooRank]) -> dict[int, list[Reading]]:
@@ -162,7 +151,7 @@ def _drop_contradicted(readings: dict[int, list[Reading]], ranks: Mapping[int, G
         (rank, group, positions)
         for group, by_sequence in options.items()
         for by_rank in by_sequence.values()
-        if all(member in by_rank for member in group)
+        if all(member in by_rank or member not in ranks for member in group)
         for rank, positions in _simultaneous(by_rank, ranks)
     }
     count = sum(map(len, readings.values()))

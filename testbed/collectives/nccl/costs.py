@@ -93,5 +93,5 @@ class Costs:
         speed_up = max(1, fabric.server_link_gbps / USUAL_LINK_GBPS[fabric.gpu])
         self.channel_gbps = polling * FITTED[f"{fabric.gpu} channel_gbps"] * speed_up
 
-    def buffer_bytes(self, step_bytes: int) -> float:
-        return self._in_flight_kib * KIB if self._in_flight_kib else STEPS * step_bytes
+    def buffer_bytes(self, step_bytes: int, steps: int = STEPS) -> float:
+        return self._in_flight_kib * KIB if self._in_flight_kib else steps * step_bytes

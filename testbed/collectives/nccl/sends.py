@@ -11,6 +11,7 @@ from testbed.collectives.nccl.costs import (
     LL,
     SERVER_CHANNELS,
     SIMPLE,
+    STEPS,
     Costs,
     time_us,
 )
@@ -19,6 +20,7 @@ from testbed.collectives.nccl.tuning import GPUS, Tuner
 from testbed.collectives.options import Options
 
 NETWORK_STEP_BYTES = 128 * KIB
+SHARED_STEPS = 16  # the peers in a channel's batch share one buffer of this size (`net.cc`)
 LL_CHANNEL_BYTES = 16 * KIB  # the most that a channel sends with LL
 MOST_RANKS_WITH_ALL_CHANNELS = 32  # in a larger group, each peer gets one channel
 
@@ -30,22 +32,25 @@ class _Sender:
         self._group, self._options = group, options
         self._costs = {protocol.name: Costs(protocol, group, options) for protocol in (LL, SIMPLE)}
         is_large = is_collective and group.ranks > MOST_RANKS_WITH_ALL_CHANNELS
-        self._channels = 1 if is_large else options.channels_per_nic
+        self.channels = 1 if is_large else options.channels_per_nic
         self._sharers = group.most_on_a_server if is_collective else 1
-        self._timings: dict[tuple[int, int, bool, bool], tuple[int, int, float, float]] = {}
+        self._timings: dict[tuple[int, int, int, bool, bool], tuple[int, int, float, float]] = {}
         self._relayed_bytes: Counter[int] = Counter()  # by sender
 
     def _costs_of(self, payload_bytes: int) -> Costs:
         asked = self._options.protocol  # sends have no LL128
-        is_small = payload_bytes <= self._channels * LL_CHANNEL_BYTES
+        is_small = payload_bytes <= self.channels * LL_CHANNEL_BYTES
         return self._costs[
             LL.name if (is_small if asked == "auto" else asked == LL.name) else SIMPLE.name
         ]
 
     def messages(
-        self, src: int, dst: int, payload_bytes: int, peers: int, is_first: bool
+        self, src: int, dst: int, payload_bytes: int, peers: int, sharers: int, is_first: bool
     ) -> list[Message]:
-        """The sender serves so many remote `peers` at once. Only first batches pay for a launch."""
+        """The sender serves so many remote `peers` at once, and `sharers` use this one's buffer.
+
+        Only first batches pay for a launch.
+        """
         group = self._group
         if group.server_of[src] == group.server_of[dst]:
             return [
@@ -56,7 +61,8 @@ class _Sender:
         via_gpu = own_gpu = group.gpus[src]
         if self._options.pxn:
             via_gpu = group.gpu_that_reaches(dst, group.gpu_on_rail_of(dst, src))
-        if (key := (payload_bytes, peers, is_first, via_gpu != own_gpu)) not in self._timings:
+        key = payload_bytes, peers, sharers, is_first, via_gpu != own_gpu
+        if key not in self._timings:
             self._timings[key] = self._timing(*key)
         lanes, part_bytes, delay_us, buffer_bytes = self._timings[key]
         if via_gpu != own_gpu:
@@ -65,11 +71,11 @@ class _Sender:
         return [Message(src, dst, lane, *fields) for lane in range(lanes)]
 
     def _timing(
-        self, payload_bytes: int, peers: int, is_first: bool, is_relayed: bool
+        self, payload_bytes: int, peers: int, sharers: int, is_first: bool, is_relayed: bool
     ) -> tuple[int, int, float, float]:
         """Its lanes, and each one's bytes, delay in us and bytes in flight."""
         options, costs = self._options, self._costs_of(payload_bytes)
-        lanes = options.qps_per_peer * (self._channels if payload_bytes > LL_CHANNEL_BYTES else 1)
+        lanes = options.qps_per_peer * (self.channels if payload_bytes > LL_CHANNEL_BYTES else 1)
         part_bytes = part_bytes_of(costs.protocol.sent_bytes(payload_bytes), lanes)
         step_bytes = min(NETWORK_STEP_BYTES, costs.protocol.step_bytes)
         # The CPU thread that drives the NIC starts the messages to its peers one after another.
@@ -79,7 +85,8 @@ class _Sender:
         delay_us = costs.launch_us * is_first + costs.network_hop_us + posting_us * (peers - 1)
         delay_us += time_us(min(part_bytes, step_bytes), costs.channel_gbps)
         delay_us += costs.server_hop_us * is_relayed
-        return lanes, part_bytes, delay_us, costs.buffer_bytes(step_bytes) / options.qps_per_peer
+        buffer_bytes = costs.buffer_bytes(step_bytes, min(STEPS, SHARED_STEPS // sharers))
+        return lanes, part_bytes, delay_us, buffer_bytes / options.qps_per_peer
 
     def to_other_nics(self) -> Iterator[Message]:
         """PXN: what a GPU hands to other GPUs' NICs takes its link, beside the NICs' sending."""
@@ -101,22 +108,30 @@ def sends(
 ) -> Schedule:
     """Messages from (source, destination, bytes). Each pays for its own launch."""
     channels = sent_in = received_in = [0] * len(pairs)
-    if len(pairs) > BATCH_ROUNDS:
-        channels, sent_in, received_in = batches_of(group, pairs, _channel_count(group, options))
-    peers = Counter(
-        (src, batch)
-        for (src, dst, _), batch in zip(pairs, sent_in, strict=True)
+    sender, stride = _Sender(group, options, is_collective), 1
+    if len(pairs) > SHARED_STEPS // STEPS:
+        count = _channel_count(group, options)
+        channels, sent_in, received_in = batches_of(group, pairs, count)
+        stride = max(1, count // sender.channels)  # between the channels of one peer
+    placed = list(zip(pairs, channels, sent_in, received_in, strict=True))
+    remote = [
+        (src, dst, channel % stride, sent, received)
+        for (src, dst, _), channel, sent, received in placed
         if group.server_of[src] != group.server_of[dst]
-    )
-    sender = _Sender(group, options, is_collective)
+    ]
+    peers = Counter((src, sent) for src, _, _, sent, _ in remote)
+    sending = Counter((src, channel, sent) for src, _, channel, sent, _ in remote)
+    receiving = Counter((dst, channel, received) for _, dst, channel, _, received in remote)
     messages: list[Message] = []
     batches: dict[tuple[int, int, int], list[int]] = defaultdict(list)  # by member, channel, place
-    for (src, dst, payload_bytes), channel, sent, received in zip(
-        pairs, channels, sent_in, received_in, strict=True
-    ):
+    for (src, dst, payload_bytes), channel, sent, received in placed:
         first = len(messages)
+        shared = channel % stride
+        sharers = min(
+            BATCH_ROUNDS, max(sending[src, shared, sent], receiving[dst, shared, received])
+        )
         messages += sender.messages(
-            src, dst, payload_bytes, peers[src, sent], sent == received == 0
+            src, dst, payload_bytes, peers[src, sent], sharers, sent == received == 0
         )
         batches[src, channel, sent] += (numbers := range(first, len(messages)))
         batches[dst, channel, received] += numbers
