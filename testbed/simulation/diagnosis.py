@@ -20,6 +20,10 @@ from testbed.units import PS_PER_S
 
 SUSPECT_PAUSE_PS = 10**9  # shorter pauses are not worth a search for a deadlock
 LATEST_PS = NEVER // 2
+STRETCHES_PER_LOOK = 32
+WATCHED_DROPS = 2_000_000  # a job's progress is judged over so many
+COLLAPSE_DROPS_PER_PACKET = 50
+HOPELESS_DROPS = 100_000_000  # still to come; they take some 15 s of CPU time
 
 
 def _when(plan: Plan) -> str:
@@ -102,6 +106,40 @@ def check_progress(plan: Plan, unfinished: Any) -> None:
         )
     if now_ps > LATEST_PS:
         raise SimulationError(f"the run passed its limit of {LATEST_PS // PS_PER_S // 86400} days")
+
+
+class CollapseWatch:
+    """Stops a run in which full buffers drop nearly all that a job sends, with no end in sight.
+
+    Under go-back-N, packets that the receiver will discard can crowd out the one that it needs.
+    A few still get through, so no sender times out.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._stretches = plan, 0
+        self._before = np.zeros((2, len(plan.traffic.tenants)))  # drops and packets acknowledged
+
+    def check(self) -> None:
+        self._stretches += 1
+        if self._stretches % STRETCHES_PER_LOOK:
+            return
+        plan = self._plan
+        qps, payload_bytes = plan.world["qps"], plan.world["run"]["payload_bytes"]
+        acked, posted = qps["flow"]["acked_bytes"], qps["sender"]["posted_bytes"]
+        columns = qps["counters"]["buffer_drops"], acked / payload_bytes, posted / payload_bytes
+        totals = np.array([np.bincount(qps["job"], of, len(self._before.T)) for of in columns])
+        drops, delivered = totals[:2] - self._before
+        for job in np.flatnonzero(drops >= WATCHED_DROPS):
+            self._before[:, job] = totals[:2, job]
+            cost, waiting = drops[job] / max(1, delivered[job]), totals[2, job] - totals[1, job]
+            if cost > COLLAPSE_DROPS_PER_PACKET and cost * waiting > HOPELESS_DROPS:
+                tenant = plan.traffic.tenants[job]
+                raise SimulationError(
+                    f"congestion collapse {_when(plan)}: full buffers drop {cost:,.0f} packets of "
+                    f"{tenant.name} for each that arrives, and {tenant.controller.base_name} does "
+                    "not slow down; use network.pfc=true, a larger network.buffer_mib, "
+                    "network.recovery=selective or another controller"
+                )
 
 
 def _spinning(plan: Plan) -> Any:

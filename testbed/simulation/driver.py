@@ -23,7 +23,7 @@ from testbed.plan.ports import set_rate
 from testbed.plan.workload import most_events_per_ps
 from testbed.plan.world import Plan
 from testbed.scenario.schema import LinkEvent
-from testbed.simulation.diagnosis import check_progress, raise_fault
+from testbed.simulation.diagnosis import CollapseWatch, check_progress, raise_fault
 from testbed.units import PS_PER_MS, PS_PER_US
 
 EVENTS_PER_STRETCH = 1 << 18  # some 10 ms, so that Ctrl-C is answered at once
@@ -49,6 +49,7 @@ class Driver:
         self.on_background_flows: Callable[[NDArray[Any]], None] | None = None  # given log rows
         self._actions: list[tuple[int, int, Callable[[], None]]] = []
         self._order = itertools.count()
+        self._collapse = CollapseWatch(plan)
         self._is_selective = KINDS.index(selective) in plan.world["qps"]["transport_kind"]
         subjects = max(len(plan.world[name]) for name in ("ports", "qps", "tasks"))
         widen(loop.calendar, most_events_per_ps(plan), subjects)
@@ -123,6 +124,7 @@ class Driver:
         run["outbox_count"] = 0
         if run["fault"]:
             raise_fault(self.plan)
+        self._collapse.check()
         self._read_log()
         if run["checkpoints"]:
             run["checkpoints"] = 0

@@ -108,6 +108,15 @@ def test_pfc_deadlock_between_jobs_while_another_keeps_running(
         run_jobs(*pairs, {**BYSTANDER, "placement": [10, 11]}, cc="none", engine=engine, **keys)
 
 
+def test_a_collapse_under_go_back_n_stops_the_run(run_jobs):
+    """A full buffer here adds too little delay for TIMELY to notice."""
+    periodic = {"compute_ms": 1, "size_mb": 20, "collective": "gather"}
+    incast = {"periodic": periodic, "ranks": 7, "collectives": "ideal"}
+    keys = {"topology": {"kind": "star", "hosts": 9}, "network": {"pfc": False, "buffer_mib": 4}}
+    with pytest.raises(SimulationError, match=r"congestion collapse .* timely does not slow"):
+        run_jobs(incast, cc="timely", **keys)
+
+
 def test_a_long_pause_is_no_deadlock(run_flows):
     links = [(0, 2), (2, 3), (3, 4), (1, 4, 0.01)]
     results = run_flows(2, links, [(0, 1, 10**6)], "none", overrides={"network.buffer_mib": 1})
