@@ -12,7 +12,8 @@ from testbed.analysis.listings import Listing, time_to_target_text
 from testbed.analysis.lost_time import LOSSES, NOT_SPLIT, lost_by_controller, lost_time
 from testbed.analysis.notes import MODELLED, TOO_FEW, which_jobs
 from testbed.analysis.queueing import has_scheduler
-from testbed.analysis.verdict import Verdict, usable_warmup
+from testbed.analysis.verdict import Verdict
+from testbed.analysis.warmup import after_warmup_text, has_warmup, usable_warmups
 from testbed.analysis.wording import MOST_LISTED, counted, listed, shortened
 from testbed.intervals import CONFIDENCE, error_text
 from testbed.results.tables import Results
@@ -28,7 +29,7 @@ def digest_table(results: Results, verdict: Verdict) -> Listing:
     table = _by_controller(results, verdict) if len(ranked) > 1 else _by_job(results, verdict)
     jobs, seeds = (len(results.summary[name]) for name in ("jobs", "seeds"))
     size = f"{counted(jobs, 'job')}, {counted(seeds, 'seed')}"
-    warmup = f", after a warm-up of {usable_warmup(results)}" * bool(usable_warmup(results))
+    warmup = f", {after_warmup_text(usable_warmups(results))}" * has_warmup(results)
     return table._replace(title=f"Iteration time in ms: {size}{warmup}{table.title}")
 
 
@@ -64,7 +65,7 @@ def _by_controller(results: Results, verdict: Verdict) -> Listing:
 
 
 def _by_job(results: Results, verdict: Verdict) -> Listing:
-    table = group_statistics(results, settled=bool(usable_warmup(results)))
+    table = group_statistics(results, settled=has_warmup(results))
     table = table[table["cc"] == verdict.ranking["cc"].iloc[0]].set_index("job")
     shown = [job for job in most_slowed(pooled(results), MOST_JOB_ROWS) if job in table.index]
     times = {"p50_s": "p50", "p99_s": "p99", "max_s": "max", "mean_s": "mean"}

@@ -9,6 +9,7 @@ from testbed.analysis.audits import rejection_notes
 from testbed.analysis.grouping import group_names, group_statistics, most_slowed, pooled
 from testbed.analysis.lost_time import LOSSES, lost_time
 from testbed.analysis.verdict import Verdict, milliseconds
+from testbed.analysis.warmup import after_warmup_text
 from testbed.intervals import mean_interval
 from testbed.results.tables import Results
 from testbed.units import US_PER_S
@@ -63,7 +64,7 @@ def statistics_listing(results: Results, settled: bool, limit: int, pool: bool) 
     ]
     headers = ["controller", "job", "mean", "p50", "p95", "p99", "max", "slowdown"]
     title = "Iteration time in ms, "
-    title += f"after a warm-up of {results.warmup}" if settled else "whole run"
+    title += after_warmup_text(results.warmups) if settled else "whole run"
     if len(jobs) < shown.iterations["job"].nunique():
         title += f" (the {len(jobs)} most slowed jobs; statistics.csv has all)"
     return Listing(title, [*headers, *counters.values()], rows, 2)

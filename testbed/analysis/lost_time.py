@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from testbed.analysis.verdict import usable_warmup
+from testbed.analysis.warmup import settled_rows
 from testbed.errors import ScenarioError
 from testbed.results.tables import ITERATION_KEY, Results
 
@@ -19,7 +19,7 @@ def lost_time(results: Results, settled: bool = True) -> pd.DataFrame:
     if "lost_time" not in results.tables:
         raise ScenarioError("these results have no split of the lost time; run with split=True")
     rows = results.iterations.merge(results.tables["lost_time"], on=ITERATION_KEY)
-    rows = rows[rows["iteration"] >= usable_warmup(results) * settled]
+    rows = settled_rows(results, rows) if settled else rows
     groups = rows.rename(columns={"duration_s": "mean_s"}).groupby(["cc", "job"], sort=False)
     return groups[["mean_s", "ideal_s", *LOSSES]].mean().reset_index()
 

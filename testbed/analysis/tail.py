@@ -3,7 +3,7 @@
 import pandas as pd
 
 from testbed.analysis.lost_time import alone_s
-from testbed.analysis.verdict import usable_warmup
+from testbed.analysis.warmup import settled_rows
 from testbed.results.tables import ITERATION_KEY, Results
 
 TAIL_SHARE = 0.05
@@ -14,7 +14,7 @@ def explained_iterations(results: Results) -> pd.DataFrame:
     """After the warm-up. `stretch` is over the job's median, so that short jobs count too."""
     rows = results.iterations.assign(alone_s=alone_s(results))
     rows = rows.merge(results.tables["breakdown"], on=ITERATION_KEY)
-    rows = rows[rows["iteration"] >= usable_warmup(results)]
+    rows = settled_rows(results, rows)
     durations = rows.groupby(["cc", "job"])["duration_s"]
     return rows.assign(
         stretch=rows["duration_s"] / durations.transform("median"),

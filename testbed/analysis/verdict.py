@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from testbed.analysis.audits import audit_sentence, audited_errors
+from testbed.analysis.warmup import after_warmup_text, fitting_warmups
 from testbed.analysis.wording import listed
 from testbed.intervals import CONFIDENCE, jackknife_interval
 from testbed.results.tables import PERCENTILES, Results
@@ -36,27 +37,20 @@ class Verdict:
         return self.ranking[self.ranking["statistic"] == statistic]
 
 
-def usable_warmup(results: Results) -> int:
-    """The warm-up, or 0 if it would leave a job with no iteration."""
-    last = results.iterations.groupby(["cc", "job"])["iteration"].max()
-    return results.warmup if len(last) and last.min() >= results.warmup else 0
-
-
-def _paired_rows(results: Results) -> tuple[pd.DataFrame, int]:
-    """The iterations that every ranked controller has, and the warm-up left out of them."""
+def _paired_rows(results: Results) -> tuple[pd.DataFrame, dict[str, int]]:
+    """The iterations that every ranked controller has, and the warm-ups left out of them."""
     rows, runs = results.iterations, results.runs
     if runs["finished"].any():
         rows = rows.merge(runs.loc[runs["finished"], ["cc", "seed"]])
     having = rows.groupby(["seed", "job", "iteration"])["cc"].transform("size")
     rows = rows[having == rows["cc"].nunique()]
-    settled = len(rows) and rows.groupby(["seed", "job"])["iteration"].max().min() >= results.warmup
-    warmup = results.warmup if settled else 0
-    return rows[rows["iteration"] >= warmup], warmup
+    warmups = fitting_warmups(results, rows, "seed")
+    return rows[rows["iteration"] >= rows["job"].map(warmups)], warmups
 
 
 def verdict(results: Results) -> Verdict:
     """A figure is each job's statistic over all seeds' iterations, averaged over the jobs."""
-    rows, warmup = _paired_rows(results)
+    rows, warmups = _paired_rows(results)
     if rows.empty:
         nothing = ["No iteration finished under every controller, so there is nothing to rank."]
         return Verdict(pd.DataFrame(columns=RANKING_COLUMNS), {}, nothing, "")
@@ -70,7 +64,7 @@ def verdict(results: Results) -> Verdict:
         rankings.append(ranking[RANKING_COLUMNS])
         sentences.append(sentence)
     ranking = pd.concat(rankings, ignore_index=True)
-    basis = _basis(results, rows, warmup, is_audited=bool(errors["interval"].any()))
+    basis = _basis(results, rows, warmups, is_audited=bool(errors["interval"].any()))
     return Verdict(ranking, winners, sentences, basis, audit_sentence(results))
 
 
@@ -136,9 +130,9 @@ def _judge(ranking: pd.DataFrame, what: str, too_few: int | None) -> tuple[str |
     return None, f"No winner on {what}: {best['cc']} is lowest at {lead}, but {doubt}."
 
 
-def _basis(results: Results, rows: pd.DataFrame, warmup: int, is_audited: bool) -> str:
+def _basis(results: Results, rows: pd.DataFrame, warmups: dict[str, int], is_audited: bool) -> str:
     seeds, jobs = rows["seed"].nunique(), rows["job"].nunique()
-    part = f"after a warm-up of {warmup}" if warmup else "over the whole run"
+    part = after_warmup_text(warmups) or "over the whole run"
     text = f"Times are taken {part}" + f", from all {seeds} seeds together" * (seeds > 1)
     text += f", and averaged over {jobs} jobs. " if jobs > 1 else ". "
     if seeds > 1:

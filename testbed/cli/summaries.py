@@ -5,7 +5,8 @@ from testbed.analysis.accuracy import Accuracy
 from testbed.analysis.audits import audit_sentence
 from testbed.analysis.grouping import FEW_JOBS, group_names
 from testbed.analysis.queueing import has_scheduler, queueing_listing
-from testbed.analysis.verdict import Verdict, usable_warmup
+from testbed.analysis.verdict import Verdict
+from testbed.analysis.warmup import has_warmup
 from testbed.cli.display import print_lines, print_table, wrapped
 from testbed.results.tables import Results
 
@@ -33,7 +34,7 @@ def print_details(results: Results, verdict: Verdict, accuracy: Accuracy) -> Non
     """The verdict comes last, where the eye is when the command ends."""
     if len(results.iterations):
         print_table(*listings.statistics_listing(results, False, FEW_JOBS, pool=True))
-    if usable_warmup(results):
+    if has_warmup(results):
         print_table(*listings.statistics_listing(results, True, FEW_JOBS, pool=True))
     if "lost_time" in results.tables:
         print_table(*listings.lost_time_listing(results, FEW_JOBS, pool=True))

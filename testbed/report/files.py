@@ -14,7 +14,8 @@ from typing import Self
 import pandas as pd
 
 from testbed.analysis.accuracy import Accuracy, time_to_loss
-from testbed.analysis.verdict import Verdict, usable_warmup, verdict
+from testbed.analysis.verdict import Verdict, verdict
+from testbed.analysis.warmup import has_warmup
 from testbed.errors import ScenarioError, SimulationError
 from testbed.report.layout import Chart, lay_out_for_paper
 from testbed.report.shapes import Drawing
@@ -79,8 +80,11 @@ def write_findings(results: Results, folder: Path) -> tuple[Verdict, Accuracy]:
     ranked, accuracy = verdict(results), time_to_loss(results, folder)
     if results.iterations.empty:
         return ranked, accuracy
-    warmups = dict.fromkeys([0, usable_warmup(results)])
-    statistics = pd.concat(results.statistics(bool(n)).assign(warmup=n) for n in warmups)
+    statistics = results.statistics().assign(warmup=0)
+    if has_warmup(results):
+        settled = results.statistics(settled=True)
+        settled["warmup"] = settled["job"].map(results.warmups)
+        statistics = pd.concat([statistics, settled[settled["warmup"] > 0]])
     tables = statistics, ranked.ranking, accuracy.times, accuracy.losses
     for name, table in zip(_TABLES, tables, strict=True):
         if len(table):

@@ -11,7 +11,8 @@ from testbed.analysis.accuracy import TRUE_CURVES, Accuracy, Curve
 from testbed.analysis.grouping import group_names, most_slowed, pooled
 from testbed.analysis.lost_time import LOSSES, lost_by_controller
 from testbed.analysis.tail import PARTS, TAIL_SHARE, mean_parts
-from testbed.analysis.verdict import STATISTICS, Verdict, usable_warmup
+from testbed.analysis.verdict import STATISTICS, Verdict
+from testbed.analysis.warmup import after_warmup_text, has_warmup, usable_warmups
 from testbed.report.layout import PALETTE, Axis, Chart, Panel, Style, box, segments, stroke
 from testbed.report.shapes import INK, MUTED, Stroke
 from testbed.results.tables import Results
@@ -59,8 +60,9 @@ def _job_grid(
 
 
 def _by_job(results: Results) -> Iterable[tuple[str, pd.DataFrame]]:
-    shown = pooled(results)
-    rows = shown.iterations
+    """The rows have their own job's `warmup`, which may differ within a pool."""
+    shown, warmups = pooled(results), results.iterations["job"].map(usable_warmups(results))
+    rows = shown.iterations.assign(warmup=warmups)
     return rows[rows["job"].isin(most_slowed(shown, MAX_PANELS))].groupby("job", sort=False)
 
 
@@ -106,12 +108,13 @@ def _distributions(
     results: Results, curve: Callable[[pd.Series, Style], Stroke], y: Axis
 ) -> tuple[str, list[Panel], dict[str, Style]]:
     """A caption, a panel for each job, and the legend."""
-    styles, warmup, panels = controller_styles(results), usable_warmup(results), []
+    styles, panels = controller_styles(results), []
     for job, rows in _by_job(results):
-        by_controller = rows[rows["iteration"] >= warmup].groupby("cc", sort=False)["duration_s"]
+        settled = rows[rows["iteration"] >= rows["warmup"]]
+        by_controller = settled.groupby("cc", sort=False)["duration_s"]
         strokes = [curve(durations_s, styles[cc]) for cc, durations_s in by_controller]
         panels.append(Panel(job, strokes, _time_axis(), y))
-    caption = f"All seeds, after a warm-up of {warmup}." if warmup else "All seeds, whole run."
+    caption = f"All seeds, {after_warmup_text(usable_warmups(results)) or 'whole run'}."
     return f"{caption} Equal curves hide each other.", panels, styles
 
 
@@ -148,20 +151,20 @@ def lost_time_chart(results: Results) -> Chart:
 
 
 def course_chart(results: Results) -> Chart:
-    styles, warmup, panels = controller_styles(results), usable_warmup(results), []
+    styles, panels = controller_styles(results), []
     for job, rows in _by_job(results):
         means = rows.groupby(["iteration", "cc"])["duration_s"].mean().unstack() * 1000
         stride = 1 + len(means) // MAX_POINTS
         means = means.groupby(means.index // stride * stride).max()
         x = means.index.to_numpy(float)
         strokes = [_line(x, means[cc].to_numpy(), styles[cc]) for cc in styles if cc in means]
-        if warmup:
+        if warmup := int(rows["warmup"].max()):
             low, high = means.min().min(), means.max().max()
             strokes.append(segments(warmup, low, warmup, high, GUIDE))
         axes = Axis("Iteration", whole=True), _time_axis()
         panels.append(Panel(job, strokes, *axes))
     caption = "The mean over seeds and pooled copies; a long run shows each stretch's highest."
-    legend = styles | ({"end of warm-up": GUIDE} if warmup else {})
+    legend = styles | ({"end of warm-up": GUIDE} if has_warmup(results) else {})
     return _job_grid("iterations", "Iteration time by iteration", caption, panels, legend)
 
 

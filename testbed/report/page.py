@@ -10,7 +10,8 @@ import pandas as pd
 from testbed.analysis import listings, queueing, tail
 from testbed.analysis.accuracy import Accuracy
 from testbed.analysis.listings import COUNTERS, Listing
-from testbed.analysis.verdict import Verdict, milliseconds, usable_warmup
+from testbed.analysis.verdict import Verdict, milliseconds
+from testbed.analysis.warmup import has_warmup
 from testbed.report import iteration_charts, network_charts
 from testbed.report.cluster_charts import queueing_chart
 from testbed.report.layout import Chart, lay_out
@@ -161,7 +162,7 @@ def render_page(
         parts |= {"causes": _causes(rows), "slowest": _slowest(rows)}
         parts["statistics"] = [
             listings.statistics_listing(results, settled, MAX_JOBS, pool=False)
-            for settled in ((False, True) if usable_warmup(results) else (False,))
+            for settled in ((False, True) if has_warmup(results) else (False,))
         ]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("testbed.report", "."),

@@ -14,6 +14,10 @@ MAX_WARMUP = 30  # MLCC takes about this many iterations to settle
 PERCENTILES = {"p50_s": 0.5, "p95_s": 0.95, "p99_s": 0.99}
 
 
+def default_warmup(iterations: int) -> int:
+    return min(MAX_WARMUP, iterations // 3)
+
+
 @dataclass(frozen=True)
 class Results:
     """`tables` holds each CSV file of a result folder under its stem, such as "links"."""
@@ -41,10 +45,13 @@ class Results:
         return self.summary["notes"]
 
     @property
-    def warmup(self) -> int:
-        if isinstance(self.settings, Scenario) and self.settings.warmup is not None:
-            return self.settings.warmup
-        return min(MAX_WARMUP, min(job["iterations"] for job in self.summary["jobs"]) // 3)
+    def warmups(self) -> dict[str, int]:
+        """By job, the iterations that settled figures leave out."""
+        chosen = self.settings.warmup if isinstance(self.settings, Scenario) else None
+        return {
+            job["name"]: default_warmup(job["iterations"]) if chosen is None else chosen
+            for job in self.summary["jobs"]
+        }
 
     def statistics(self, settled: bool = False) -> pd.DataFrame:
         """Per controller and job, over all seeds; with `settled`, only after the warm-up.
@@ -52,7 +59,9 @@ class Results:
         Counters are means over the seeds, and always cover the whole run.
         """
         rows = self.iterations
-        groups = rows[rows["iteration"] >= self.warmup * settled].groupby(["cc", "job"], sort=False)
+        if settled:
+            rows = rows[rows["iteration"] >= rows["job"].map(self.warmups)]
+        groups = rows.groupby(["cc", "job"], sort=False)
         durations = groups["duration_s"]
         table = pd.DataFrame(
             {

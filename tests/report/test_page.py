@@ -105,7 +105,9 @@ def test_csv_files_hold_no_formula(folder):
 def test_cdf_is_that_of_the_settled_iterations(contended, awkward_names):
     rows = contended.iterations
     rows = rows[(rows["job"] == awkward_names[0]) & (rows["cc"] == "dcqcn")]
-    times_ms = np.sort(1000 * rows.loc[rows["iteration"] >= contended.warmup, "duration_s"])
+    times_ms = np.sort(
+        1000 * rows.loc[rows["iteration"] >= rows["job"].map(contended.warmups), "duration_s"]
+    )
     curve = cdf_chart(contended).panels[0].strokes[0]
     assert np.allclose(curve.x[1::2], times_ms)
     assert np.allclose(curve.y[1::2], np.arange(1, 19) / 18)
@@ -116,7 +118,10 @@ def test_the_tail_is_a_logarithmic_ccdf_that_keeps_the_slowest(contended, awkwar
     rows = contended.iterations
     rows = rows[(rows["job"] == awkward_names[0]) & (rows["cc"] == "dcqcn")]
     rows = pd.concat(rows.assign(duration_s=rows["duration_s"] + n * 1e-7) for n in range(copies))
-    times_ms = 1000 * rows.loc[rows["iteration"] >= contended.warmup, "duration_s"].to_numpy()
+    times_ms = (
+        1000
+        * rows.loc[rows["iteration"] >= rows["job"].map(contended.warmups), "duration_s"].to_numpy()
+    )
     chart = ccdf_chart(replace(contended, tables={"iterations": rows}))
     curve = chart.panels[0].strokes[0]
     assert np.allclose(curve.y[:-1:2], [(times_ms >= x).mean() for x in curve.x[:-1:2]], atol=1e-9)

@@ -33,7 +33,8 @@ def results_of(
     for run in runs if audits else ():
         error, interval = audits[run["cc"]]
         run |= {"skipped_share": 1, "audit": {"error": error, "interval": interval}}
-    summary = {"runs": runs, "controllers": list(times_s)}
+    jobs = [{"name": "job", "iterations": count}]
+    summary = {"runs": runs, "controllers": list(times_s), "jobs": jobs}
     return Results(load_scenario("dumbbell-2", {"warmup": warmup}), summary, {"iterations": table})
 
 

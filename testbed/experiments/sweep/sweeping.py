@@ -153,7 +153,8 @@ def _job_rows(results: Results) -> Rows:
     whole = results.statistics().set_index("job").drop(columns="cc")
     settled = results.statistics(settled=True).set_index("job")[list(TIMES)]
     table = whole.join(settled.add_prefix("settled_")).reset_index()
-    return table.assign(status="ok", warmup_iterations=results.warmup).to_dict("records")
+    warmups = table["job"].map(results.warmups)
+    return table.assign(status="ok", warmup_iterations=warmups).to_dict("records")
 
 
 def _publishable(table: pd.DataFrame, cells: Sequence[Cell]) -> pd.DataFrame:
