@@ -18,7 +18,7 @@ jobs = [{ periodic = { compute_ms = 1, size_mb = 0.1 } }]
 def test_nothing_is_scaled_or_retuned_and_our_variant_is_compared(name):
     scenario = load_scenario(name)
     assert {job.trace for job in scenario.jobs} > METHODS
-    assert {(job.byte_scale, job.compute_scale) for job in scenario.jobs} == {(1, 1)}
+    assert {(j.byte_scale, j.compute_scale, j.ranks) for j in scenario.jobs} == {(1, 1, None)}
     assert scenario.topology.server == "dgx-a100"
     assert scenario.cc == scenario.mlcc == {}
     assert {"dcqcn", "dcqcn+mlcc", "dcqcn+mlcc-cut"} <= set(scenario.controllers)
