@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ccalgos.registry import load_controller
 from testbed.remedies.interface import JobsAlone
@@ -30,6 +31,14 @@ SIX_JOB_FABRICS = (
     FAT_TREE | {"pods": 2},
     ONE_UPLINK | {"leaves": 6},
     {"kind": "leaf-spine", "leaves": 6, "oversubscription": 4},
+)
+REAL_MIXES, REAL_SEED, REAL_S = 8, 200, 4
+DDP_PERIODS_S = {"resnet50-ddp": 0.11, "gpt2-ddp": 0.13, "bert-ddp": 0.18}  # alone
+REAL_FABRICS = (
+    {"server": "dgx-a100", "pods": 2, "edges_per_pod": 2, "servers_per_edge": 1} | FAT_TREE,
+    {"server": "dgx-a100", "kind": "leaf-spine", "leaves": 4, "servers_per_leaf": 1}
+    | {"oversubscription": 4},
+    {"kind": "leaf-spine", "leaves": 4, "servers_per_leaf": 1, "oversubscription": 2},
 )
 MAP_GBPS, MAP_MB_PER_MS, MAP_UPLINKS = 25, 3, 2
 MAP_SEEDS = (1, 2, 3)
@@ -112,6 +121,46 @@ def mixes(base: str, suffixes: Sequence[str]) -> Iterator[Table]:
         yield {"mix": number, "kinds": count} | row
 
 
+def real_mix(number: int) -> Table:
+    """Jobs of bundled traces fill a fabric, with one GPU in each server that a job uses."""
+    random = np.random.default_rng([REAL_SEED, number])
+    topology = REAL_FABRICS[number % len(REAL_FABRICS)]
+    traces = list(random.choice(list(DDP_PERIODS_S), 4 + number % 3))
+    jobs = [{"trace": str(t), "iterations": round(REAL_S / DDP_PERIODS_S[t])} for t in traces]
+    if number % 4 == 3:  # FSDP never pauses
+        jobs[0] = {"trace": "llama-7b-fsdp", "iterations": 3}
+    shared = {"ranks": 4, "placement": "scatter", "start_jitter_ms": 200}
+    return {"topology": topology, "jobs": [job | shared for job in jobs]}
+
+
+def by_job_ms(table: Table, cc: str, seed: int) -> tuple[pd.Series, int]:
+    """Each job's mean after its first third, and the run's pauses."""
+    outcome = simulate(set_up(table, cc, seed))
+    by_job = outcome.tables["iterations"].groupby("job", sort=False)["duration_s"]
+    means_s = by_job.agg(lambda times_s: times_s.iloc[len(times_s) // 3 :].mean())
+    return 1000 * means_s, outcome.totals["pfc_pauses"]
+
+
+def real_mixes(base: str, suffixes: Sequence[str]) -> Iterator[Table]:
+    """Changes in iteration time. The mixes were drawn after +mlcc-cut was fixed."""
+    for number in range(REAL_MIXES):
+        table, seed = real_mix(number), REAL_SEED + number
+        plain, pauses = by_job_ms(table, base, seed)
+        row: Table = {
+            "mix": number,
+            "jobs": len(plain),
+            base: f"{plain.mean():.1f}, {pauses} pauses",
+        }
+        for suffix in suffixes:
+            steered, pauses = by_job_ms(table, base + suffix, seed)
+            changes = steered / plain - 1
+            row[suffix] = (
+                f"{steered.mean() / plain.mean() - 1:+.1%}, jobs {changes.min():+.1%} to "
+                f"{changes.max():+.1%} ({changes.idxmax()}), {pauses} pauses"
+            )
+        yield row
+
+
 def lone(base: str, suffixes: Sequence[str]) -> Iterator[Table]:
     """What steering costs a job that has no rival."""
     all_to_all = {"compute_ms": 100, "size_mb": 200, "collective": "all_to_all"}
@@ -150,9 +199,7 @@ def held_at_mid_phase(cc: str) -> Table:
     """Changes that keep the gains that `cc` has half-way through a phase."""
     params = load_controller(cc).mlcc_params()
     assert params
-    factor = params.intercept + params.slope / 2
-    exponent = params.increase_exponent + float(np.log(params.step_gain) / np.log(factor))
-    return {"mlcc.slope": 0, "mlcc.intercept": factor, "mlcc.increase_exponent": exponent}
+    return {"mlcc.slope": 0, "mlcc.intercept": params.intercept + params.slope / 2}
 
 
 def gains(
@@ -184,7 +231,7 @@ def gain_map(base: str, suffixes: Sequence[str]) -> Iterator[Table]:
 
 
 TABLES: dict[str, Callable[[str, Sequence[str]], Iterator[Table]]] = {
-    table.__name__: table for table in (clusters, mixes, lone, gain_map)
+    table.__name__: table for table in (clusters, mixes, real_mixes, lone, gain_map)
 }
 
 

@@ -85,6 +85,7 @@ class Flow:
     cut_gain: float = 1.0  # applied by `after_cut`
     # Under +mlcc-cut, a flow that has long seen no congestion may use this as its increase gain.
     reclaim_gain: float = 0.0
+    flight_limit_bytes: float = math.inf  # a second window, under +mlcc-cut; the NIC obeys both
     follows_phase: bool = False  # F now depends on how much of the phase is sent
 
     # With the signals that name them, the controller also sets these.

@@ -23,16 +23,18 @@ ITERATION_GAP_SHARE = 0.9
 # A first phase longer than this many phase gaps may never end, so guessing its size stops.
 GUESSING_GAPS = 10
 POLLS_PER_PHASE_GAP = 50  # how often a server finds its slowest queue pair: each 1 ms at most
+LEAST_FLIGHT_BDPS = 1.1  # so that a flow with the lowest F still fills a free link
 
 MLCC_VARIANTS: dict[str, dict[str, float]] = {
     "mlcc": {"increase_exponent": 1.0},
     "mlcc-decrease": {"increase_exponent": 0.0, "keep_exponent": 1.0},
     "mlcc-cut": {
-        "slope": 3.5,
-        "intercept": 0.5,
+        "slope": 12.0,
+        "intercept": 4.0,
         "increase_exponent": 1.0,
-        "step_gain": 4.0,
-        "cut_exponent": 6.0,
+        "cut_exponent": 3.0,
+        "flight_bdps": 0.275,
+        "short_phase_us": 15_000.0,
         "follow_slowest": True,
         "lead_penalty": 1.0,
         "reclaim": True,
@@ -61,8 +63,11 @@ class MlccParams(Parameters):
     cut_exponent: float = param(
         0, ge=0, le=8, source=OURS, about="cuts are divided by F to this power"
     )
-    step_gain: float = param(
-        1, gt=0, le=100, source=OURS, about="a further factor on steps, while F follows a phase"
+    flight_bdps: float = param(
+        0, ge=0, le=100, source=OURS, about="F times this many BDPs may be in flight; 0 is no limit"
+    )
+    short_phase_us: float = param(
+        0, unit="us", ge=0, source=OURS, about="a shorter phase counts as the end of one this long"
     )
     follow_slowest: bool = param(
         False, source=OURS, about="take F from the job's slowest queue pair in the server"
@@ -161,23 +166,28 @@ def _on_line(params: MlccParams, share_sent: float) -> float:
     return params.slope * min(1.0, share_sent) + params.intercept
 
 
-def _is_steered(tracker: Tracker, params: MlccParams) -> bool:
-    if tracker.max_bytes > 0:
-        return True
-    elapsed_us = tracker.last_ack_us - tracker.iteration_start_us
-    return params.guess_first_phase and elapsed_us <= GUESSING_GAPS * params.phase_gap_us
+def _with_head_start(flow: Flow, tracker: Tracker, params: MlccParams, factor: float) -> float:
+    """A short phase starts part of the way up the line, or long ones would hold it up the most."""
+    short_bytes = flow.line_rate_gbps * BYTES_PER_US_PER_GBPS * params.short_phase_us
+    if not 0 < tracker.max_bytes < short_bytes:
+        return factor
+    last = params.slope + params.intercept
+    return last - (last - factor) * tracker.max_bytes / short_bytes
 
 
 def _nic_factor(flow: Flow, tracker: Tracker, params: MlccParams) -> float:
     """F. A first phase is steered as if what the NIC can send in one phase gap were always left."""
-    if tracker.max_bytes > 0 or not _is_steered(tracker, params):
+    if tracker.max_bytes > 0 or not params.guess_first_phase:
         return aggressiveness(tracker, params)
+    if tracker.last_ack_us - tracker.iteration_start_us > GUESSING_GAPS * params.phase_gap_us:
+        return _on_line(params, 0.5)  # it has no phases, and with an F of 1 rivals would starve it
     left_bytes = flow.line_rate_gbps * BYTES_PER_US_PER_GBPS * params.phase_gap_us
-    return 1.0 + max(0.0, params.slope) * tracker.sent_bytes / (tracker.sent_bytes + left_bytes)
+    return _on_line(params, tracker.sent_bytes / (tracker.sent_bytes + left_bytes))
 
 
 def steer(flow: Flow, tracker: Tracker, params: MlccParams) -> None:
-    _set_gains(flow, tracker, params, _nic_factor(flow, tracker, params))
+    factor = _nic_factor(flow, tracker, params)
+    _set_gains(flow, tracker, params, _with_head_start(flow, tracker, params, factor))
 
 
 def count_part(part: Part, tracker: Tracker, acked_bytes: int) -> None:
@@ -193,13 +203,11 @@ def steer_by_slowest(
     flow: Flow, tracker: Tracker, part: Part, slowest: Slowest, params: MlccParams
 ) -> None:
     """A queue pair that is ahead of the slowest has time to spare, so it yields to others."""
-    if not _is_steered(tracker, params):
-        _set_gains(flow, tracker, params, 1.0)
-        return
     if part.max_bytes > 0:
         own = _on_line(params, part.sent_bytes / part.max_bytes)
     else:
         own = _nic_factor(flow, tracker, params)
+    own = _with_head_start(flow, tracker, params, own)
     least = _poll(slowest, own, flow.now_us, params.phase_gap_us / POLLS_PER_PHASE_GAP)
     floor = min(least, params.intercept)
     _set_gains(flow, tracker, params, max(floor, least - params.lead_penalty * (own - least)))
@@ -223,24 +231,32 @@ def respect_loss(flow: Flow, part: Part, lost: bool) -> None:
 
 
 def _set_gains(flow: Flow, tracker: Tracker, params: MlccParams, factor: float) -> None:
-    is_steered = _is_steered(tracker, params)
-    step_gain = params.step_gain if is_steered and params.slope != 0 else 1.0
     flow.follows_phase = tracker.max_bytes > 0 and params.slope != 0
-    flow.increase_gain = step_gain * _power(factor, params.increase_exponent)
+    flow.increase_gain = _power(factor, params.increase_exponent)
     flow.keep_gain = _power(factor, params.keep_exponent)
     flow.cut_gain = 1.0 / _power(factor, params.cut_exponent)
+    if params.flight_bdps > 0:
+        flow.flight_limit_bytes = _flight_limit_bytes(flow, params, factor)
     if params.reclaim:
+        is_steered = tracker.max_bytes > 0 or params.guess_first_phase
         largest = params.slope + params.intercept if is_steered else 1.0
-        flow.reclaim_gain = step_gain * _power(largest, params.increase_exponent)
+        flow.reclaim_gain = _power(largest, params.increase_exponent)
+
+
+def _flight_limit_bytes(flow: Flow, params: MlccParams, factor: float) -> float:
+    """While cuts are soft, this bounds the queue. Flows then share a link as their limits do."""
+    if factor <= 1.0:
+        return math.inf
+    bdp_bytes = flow.line_rate_gbps * BYTES_PER_US_PER_GBPS * flow.max_base_rtt_us
+    return max(LEAST_FLIGHT_BDPS, params.flight_bdps * factor) * bdp_bytes
 
 
 def _power(base: float, exponent: float) -> float:
     # This runs for every ACK, and the presets need no pow.
     if exponent == 0.0:
         return 1.0
-    if exponent == 6.0:
-        cube = base * base * base
-        return cube * cube
+    if exponent == 3.0:
+        return base * base * base
     return base if exponent == 1.0 else base**exponent
 
 

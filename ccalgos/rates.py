@@ -1,5 +1,6 @@
 """What rate-based controllers share."""
 
+import math
 from typing import Protocol
 
 from ccalgos.interface import BYTES_PER_US_PER_GBPS, Flow
@@ -17,3 +18,5 @@ def set_rate_and_window(flow: Flow, rate_gbps: float) -> None:
     """Pace at this rate, with a window of what it sends in the fabric's longest base RTT."""
     flow.rate_gbps = rate_gbps
     flow.window_bytes = rate_gbps * BYTES_PER_US_PER_GBPS * flow.max_base_rtt_us
+    if flow.flight_limit_bytes < math.inf:  # else the window would hide what +mlcc-cut allows
+        flow.window_bytes = flow.flight_limit_bytes * rate_gbps / flow.line_rate_gbps

@@ -146,7 +146,7 @@ def _write_idle(qps: NDArray[Any]) -> None:
     messages["posting"] = messages["oldest"] = pacers["next_in_ring"] = qps["stream"] = NONE
     messages["next_milestone"] = qps["sender"]["timer_ps"] = NEVER
     qps["cnp"]["due_ps"] = qps["server_link"]["due_ps"] = NEVER
-    qps["sender"]["buffer_bytes"] = np.inf
+    qps["sender"]["buffer_bytes"] = qps["flow"]["flight_limit_bytes"] = np.inf
     qps["flow"]["credit_bytes"] = qps["flow"]["limit_bytes"] = np.inf
     pacers["last_sent_ps"] = -NEVER
     qps["receiver"]["received_psn"] = PSN_MASK

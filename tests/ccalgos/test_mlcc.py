@@ -76,11 +76,11 @@ def test_shares_in_proportion_to_f_give_the_papers_shift():
 
 @pytest.mark.parametrize(
     ("variant", "increase", "kept"),
-    [("mlcc", 0.25, 0.9), ("mlcc-decrease", 1, 0.225), ("mlcc-cut", 2, 0.5)],
+    [("mlcc", 0.25, 0.9), ("mlcc-decrease", 1, 0.225), ("mlcc-cut", 4, 1 - 0.1 / 64)],
 )
 def test_variants(variant, increase, kept):
     flow = Flow()
-    mlcc.steer(flow, Tracker(0, 1000), load_controller(f"reno+{variant}").mlcc_params({}))
+    mlcc.steer(flow, Tracker(0, 10**9), load_controller(f"reno+{variant}").mlcc_params({}))
     assert (flow.increase_gain, after_cut(flow, 0.1)) == approx((increase, kept))
 
 

@@ -1,4 +1,4 @@
-"""The gate that a controller's window and credit, and the receiver's buffer, put on a sender."""
+"""The gate that windows, credit and the receiver's buffer put on a sender."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from testbed.model.tables import QueuePair
 
 @inlined
 def allowed_window_bytes(qp: QueuePair) -> float:
-    return min(qp.flow.window_bytes, qp.sender.buffer_bytes)
+    return min(qp.flow.window_bytes, qp.flow.flight_limit_bytes, qp.sender.buffer_bytes)
 
 
 @inlined

@@ -64,10 +64,7 @@ class Sampler:
         """F, from whichever of the flow's gains is a power of it."""
         row = self._plan.world["qps"][qp]
         flow, mlcc = row["flow"], self._plan.traffic.tenants[row["job"]].mlcc
-        step = flow["increase_gain"]
-        if mlcc and mlcc.slope and step != 1:  # an unsteered flow has no `step_gain`
-            step /= mlcc.step_gain
-        powers = [(step, mlcc.increase_exponent if mlcc else 1)]
+        powers = [(flow["increase_gain"], mlcc.increase_exponent if mlcc else 1)]
         if mlcc:
             powers += [
                 (flow["keep_gain"], mlcc.keep_exponent),
