@@ -16,6 +16,7 @@ MOST_REMEMBERED = 1 << 15  # nodes, beyond those of a few ranks
 _START = re.compile(rb'\{"rank":(0|[1-9][0-9]*),"nodes":\[\{')
 _BETWEEN, _END = b"},{", b"}]}\n"
 _DURATION = re.compile(rb'"duration_ns":[1-9][0-9]*')
+_PEER = re.compile(rb'"peer":([1-9][0-9]{0,8})')
 _NODES = TypeAdapter(Nodes)
 
 
@@ -24,9 +25,10 @@ class RankLine(BaseModel):
     nodes: Nodes
 
 
-def untimed(line: bytes) -> bytes:
-    """The line with 1 ns for each span that takes time. It is well formed just if the line is."""
-    return _DURATION.sub(b'"duration_ns":1', line)
+def outline(line: bytes, blanked_peers: range) -> bytes:
+    """With 1 ns for each span, and rank 0 for these peers. It is well formed just if `line` is."""
+    line = _DURATION.sub(b'"duration_ns":1', line)
+    return _PEER.sub(lambda peer: b'"peer":0' if int(peer[1]) in blanked_peers else peer[0], line)
 
 
 class LineReader:

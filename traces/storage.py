@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from traces.checks import check_trace
 from traces.collector import collector_paused
 from traces.graph import Trace, TraceError
-from traces.rank_lines import LineReader, RankLine, untimed
+from traces.rank_lines import LineReader, RankLine, outline
 
 FORMAT_VERSION = 2
 VERSION_WITHOUT_TWINS = 1  # a trace that needs no more is written so, for older releases
@@ -70,7 +70,7 @@ def load_trace(path: str | PathLike[str]) -> Trace:
 
 
 def load_outline(path: str | PathLike[str]) -> Trace:
-    """Check a whole trace file, but keep the compute times of only its lowest rank."""
+    """Check a whole trace file, but keep the compute times and peers of only its lowest rank."""
     return _load(path, times_all_ranks=False)
 
 
@@ -93,7 +93,7 @@ def _load(path: str | PathLike[str], times_all_ranks: bool) -> Trace:
 
 
 def _read(path: str | PathLike[str], times_all_ranks: bool) -> Trace:
-    """It is the outline that is checked: without their times, the ranks share most nodes."""
+    """It is the outline that is checked: without times and peers, most ranks are alike."""
     outlines, timed = {}, {}
     outline_reader, reader = LineReader(), LineReader()
     with io.BufferedReader(gzip.GzipFile(path), READ_BYTES) as file:
@@ -103,8 +103,9 @@ def _read(path: str | PathLike[str], times_all_ranks: bool) -> Trace:
             raise TraceError(f"format version {version} needs a newer cc-testbed")
         header = _Header.model_validate_json(first_line)
         lowest_rank = header.trace.world_size
+        peers = range(0 if header.trace.twins else header.trace.world_size)  # twins shift theirs
         for line in file:
-            rank, nodes = outline_reader.read(untimed(line))
+            rank, nodes = outline_reader.read(outline(line, peers))
             outlines[rank] = nodes
             if times_all_ranks or rank <= lowest_rank:
                 lowest_rank, timed[rank] = rank, reader.read(line)[1]

@@ -27,9 +27,9 @@ def summarise(trace: Trace) -> dict[str, Any]:
     messages = [totals for op, totals in operations.items() if op in POINT_TO_POINT]
     compute_ns = critical_path_ns(nodes, {})[trace.startup_iterations :]
     # Ranks differ in how they wait: often only a server has a deadline.
-    waits = Counter(
-        _wait_kind(node) for rank in trace.ranks.values() for node in rank if node.op in WAITING
-    )
+    distinct = {id(own): own for own in trace.ranks.values()}
+    kinds = {key: [_wait_kind(n) for n in own if n.op in WAITING] for key, own in distinct.items()}
+    waits = Counter(kind for own in trace.ranks.values() for kind in kinds[id(own)])
     return {
         "ranks": trace.world_size,
         "iterations": trace.iterations,

@@ -8,12 +8,12 @@ from ccalgos.interface import MAX_HOPS
 from testbed.fabric_facts import facts_of
 from testbed.plan.networks import settled_network
 from testbed.plan.queue_pairs import check_routing
-from testbed.plan.workload import expected_bytes, packet_hops
+from testbed.plan.workload import expected_bytes, least_packet_hops, packet_hops
 from testbed.scenario.arms import parameter_overrides
 from testbed.simulation.modes import Mode
 from testbed.simulation.setup import Setup, plan_run
 
-CHEAP_PACKET_HOPS = 30_000_000  # a few seconds of one core
+CHEAP_PACKET_HOPS = 10_000_000  # with the runs alone, a few seconds of one core
 
 
 def check_runnable(setups: Sequence[Setup]) -> None:
@@ -44,6 +44,8 @@ def settled_mode(setup: Setup) -> Mode:
     """The default uses packets wherever they are cheap. One run decides for a whole comparison."""
     if setup.mode is not Mode.DEFAULT:
         return setup.mode
+    if least_packet_hops(setup.jobs, setup.fabric, setup.settings) > CHEAP_PACKET_HOPS:
+        return Mode.DEFAULT  # planning a large run takes long
     plan = plan_run(setup, setup.fabric)
     is_cheap = packet_hops(plan, expected_bytes(plan)) <= CHEAP_PACKET_HOPS
     return Mode.EXACT if is_cheap else Mode.DEFAULT

@@ -64,7 +64,7 @@ def test_what_a_form_costs_alone_is_not_blamed_on_a_job_that_it_never_meets(form
 
 
 def test_dear_runs_are_split_only_when_asked(monkeypatch):
-    monkeypatch.setattr(lost_time, "CHEAP_PACKET_HOPS", 1000)
+    monkeypatch.setattr(lost_time, "MOST_CHEAP_HOPS", 1000)
     jobs = [{"placement": [0, 4]}]
     plain, split = compared(jobs, "dcqcn"), compared(jobs, "dcqcn", split=True)
     assert plain.iterations.equals(split.iterations)

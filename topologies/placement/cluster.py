@@ -31,6 +31,7 @@ class Cluster:
             if gpu not in reserved:
                 self.free_gpus[server].append(gpu)
         self._hops_to_spread_jobs = np.zeros(len(first_gpus))
+        self._hops_by_way_of: dict[tuple[int, ...], NDArray[np.uint16]] = {}
 
     def whole_and_partly_used(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Two masks of the servers with free GPUs."""
@@ -46,6 +47,18 @@ class Cluster:
         for gpu in gpus:
             self.free_gpus[self._server_of[gpu]].remove(gpu)
 
+    def _hops_from(self, server: int) -> NDArray[np.float64]:
+        """To each server. Servers on the same switches share one search."""
+        graph, node = self._graph, self._nodes[server]
+        neighbours = tuple(graph.indices[graph.indptr[node] : graph.indptr[node + 1]].tolist())
+        if neighbours not in self._hops_by_way_of:
+            hops = 1 + hops_from(graph, list(neighbours))[self._nodes]
+            hops[np.isinf(hops)] = 0  # an unreachable server is the last resort
+            self._hops_by_way_of[neighbours] = hops.astype(np.uint16)
+        hops = self._hops_by_way_of[neighbours].astype(np.float64)
+        hops[server] = 0
+        return hops
+
     def far_apart(self, *pools: NDArray[np.bool_]) -> Iterator[int]:
         """Each next server is the farthest from the job's others; ties go to emptier regions."""
         total = np.zeros(len(self._nodes))
@@ -59,8 +72,7 @@ class Cluster:
                     best = best[hops[best] == hops[best].max()]
                 server = int(best[0])
                 left = left[left != server]
-                previous = hops_from(self._graph, [self._nodes[server]])[self._nodes]
-                previous[np.isinf(previous)] = 0  # an unreachable server is the last resort
+                previous = self._hops_from(server)
                 total += previous
                 nearest = np.minimum(nearest, previous)
                 self._hops_to_spread_jobs += previous

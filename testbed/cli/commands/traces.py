@@ -83,12 +83,16 @@ def import_(paths: tuple[Path, ...], out: Path | None, overwrite: bool) -> None:
 def inspect(trace: str, as_json: bool) -> None:
     """Show what a TRACE holds and where it came from."""
     from traces.bundled import trace_path
-    from traces.importers import import_trace
     from traces.storage import is_trace_file, load_outline
     from traces.summary import summarise
 
     path = trace_path(trace)
-    facts = summarise(load_outline(path) if is_trace_file(path) else import_trace([path]))
+    if is_trace_file(path):
+        facts = summarise(load_outline(path))
+    else:
+        from traces.importers import import_trace
+
+        facts = summarise(import_trace([path]))
     if as_json:
         click.echo(json.dumps(facts, indent=1))
         return

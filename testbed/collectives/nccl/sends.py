@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from testbed.collectives.group import Group
 from testbed.collectives.messages import Gate, Message, Schedule, ServerPath, part_bytes_of
@@ -25,12 +26,17 @@ LL_CHANNEL_BYTES = 16 * KIB  # the most that a channel sends with LL
 MOST_RANKS_WITH_ALL_CHANNELS = 32  # in a larger group, each peer gets one channel
 
 
+@lru_cache(maxsize=1)  # a job's single sends all have one group
+def _costs_by_protocol(group: Group, options: Options) -> dict[str, Costs]:
+    return {protocol.name: Costs(protocol, group, options) for protocol in (LL, SIMPLE)}
+
+
 class _Sender:
     """Makes the messages of one operation. Most of its pairs have the same sizes and delays."""
 
     def __init__(self, group: Group, options: Options, is_collective: bool) -> None:
         self._group, self._options = group, options
-        self._costs = {protocol.name: Costs(protocol, group, options) for protocol in (LL, SIMPLE)}
+        self._costs = _costs_by_protocol(group, options)
         is_large = is_collective and group.ranks > MOST_RANKS_WITH_ALL_CHANNELS
         self.channels = 1 if is_large else options.channels_per_nic
         self._sharers = group.most_on_a_server if is_collective else 1
@@ -109,6 +115,8 @@ def sends(
     """Messages from (source, destination, bytes). Each pays for its own launch."""
     channels = sent_in = received_in = [0] * len(pairs)
     sender, stride = _Sender(group, options, is_collective), 1
+    if len(pairs) == 1:  # a pipeline has very many of these
+        return Schedule([*sender.messages(*pairs[0], 1, 1, True), *sender.to_other_nics()])
     if len(pairs) > SHARED_STEPS // STEPS:
         count = _channel_count(group, options)
         channels, sent_in, received_in = batches_of(group, pairs, count)

@@ -1,12 +1,14 @@
 """A run as bytes, for a process that may be on another machine and have none of its files."""
 
+import copyreg
 import importlib
 import io
 import pickle
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,18 +21,18 @@ from testbed.results.inputs import Input
 from testbed.results.versions import deciding_versions, differences, versions
 from testbed.simulation.setup import Report, Setup
 from topologies.fabric import Fabric
+from traces.graph import Node
+
+_NODE_FIELDS = attrgetter(*(field.name for field in fields(Node)))
 
 
 class _Packer(pickle.Pickler):
-    """A controller's module goes by its name."""
+    """A controller's module goes by its name. A trace's many nodes go faster as plain tuples."""
 
-    def persistent_id(self, value: Any) -> str | None:
-        return value.__name__ if isinstance(value, ModuleType) else None
-
-
-class _Unpacker(pickle.Unpickler):
-    def persistent_load(self, name: str) -> ModuleType:
-        return importlib.import_module(name)
+    dispatch_table = copyreg.dispatch_table | {
+        ModuleType: lambda module: (importlib.import_module, (module.__name__,)),
+        Node: lambda node: (Node, _NODE_FIELDS(node)),
+    }
 
 
 def pack(request: RunRequest) -> bytes:
@@ -59,7 +61,7 @@ def answer(parcel: bytes, report: Report) -> bytes:
 
 
 def _opened(inner: bytes) -> tuple[Any, Setup]:
-    work, setup = _Unpacker(io.BytesIO(inner)).load()
+    work, setup = pickle.loads(inner)
     jobs = [replace(job, controller=_at_its_file(job.controller)) for job in setup.jobs]
     arm = replace(setup.arm, controller=_at_its_file(setup.arm.controller))
     return work, replace(setup, fabric=_one_object_for(setup.fabric), arm=arm, jobs=jobs)

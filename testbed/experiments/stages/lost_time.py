@@ -23,11 +23,11 @@ from testbed.experiments.stages.wide_fabric import may_collide, on_wide_fabric, 
 from testbed.scenario.arms import Arm
 from testbed.scenario.jobs import Workload
 from testbed.scenario.network import Network
-from testbed.simulation.readiness import CHEAP_PACKET_HOPS
 from testbed.simulation.setup import Outcome, Setup
 
 STAGE = "Splitting the lost time"
-MOST_CHEAP_RANKS = 1024  # of all jobs; beyond them, even fluid and planning take minutes
+MOST_CHEAP_HOPS = 30_000_000  # of packets, in all jobs' runs alone
+MOST_CHEAP_RANKS = 512  # of all jobs; beyond them, even fluid and planning take minutes
 # The ideal run keeps these, and is otherwise lossless RoCE, which needs no controller.
 _KEPT_KEYS = {
     *("payload_bytes", "header_bytes", "ack_bytes", "shortest_ack_bytes", "pause_bytes"),
@@ -55,7 +55,7 @@ def split_lost_time(
     by_run_jobs = [list(_jobs_in(*run, alone, own)) for run, own in zip(ran, by_run, strict=True)]
     most_hops = max(sum(_own_hops(each.base) for each in own) for own in by_run_jobs)
     ranks = sum(each.job.trace.world_size for each in by_run_jobs[0])
-    if (most_hops > CHEAP_PACKET_HOPS or ranks > MOST_CHEAP_RANKS) and not at_any_cost:
+    if (most_hops > MOST_CHEAP_HOPS or ranks > MOST_CHEAP_RANKS) and not at_any_cost:
         return None
     jobs = [each for own in by_run_jobs for each in own]
     wanted = dict(_extra_runs(jobs))
