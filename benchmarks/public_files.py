@@ -17,7 +17,7 @@ from tests.capture.test_capture_against_importer import assert_both_paths_agree
 from topologies.files import read_topology
 from topologies.flow_files import read_size_cdf
 from traces.activity import rank_activity
-from traces.graph import TraceError
+from traces.graph import POINT_TO_POINT, TraceError
 from traces.importers import import_trace, is_importable
 from traces.summary import critical_path_ns, summarise
 
@@ -159,7 +159,7 @@ def test_a_ring_that_sends_first_cannot_deadlock(samples):
 def test_text_samples(samples, pattern, ranks, collectives, written_bytes, compute_ns):
     trace = import_trace(list((samples / "simai").glob(pattern)))
     assert (trace.world_size, summarise(trace)["collectives"]) == (ranks, collectives)
-    nodes = trace.first_rank
+    nodes = [node for node in trace.first_rank if node.op not in POINT_TO_POINT]
     assert sum(node.duration_ns for node in nodes if node.name != "update") == compute_ns
     # The file gives an all-gather's output, and the trace its input.
     pieces = [len(trace.groups[n.group].sets[0]) if n.op == "all_gather" else 1 for n in nodes]

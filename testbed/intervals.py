@@ -29,5 +29,5 @@ def jackknife_interval(left_out: ArrayLike) -> float:
 
 
 def error_text(error: float, interval: float) -> str:
-    """Of a relative error."""
-    return f"{error:+.1%} ± {interval:.1%}"
+    """Of a relative error, whose interval may be unknown."""
+    return f"{error:+.1%}" + f" ± {interval:.1%}" * (not np.isnan(interval))

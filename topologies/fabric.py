@@ -49,6 +49,10 @@ class Fabric:
     server_link_delay_us: float = SERVER_LINK_DELAY_US
     gpu: GpuName = "a100"
 
+    def __hash__(self) -> int:
+        """Each of a comparison's runs looks its fabric up, and hashing every link is slow."""
+        return hash((len(self.names), len(self.links), self.links[:1], self.links[-1:]))
+
     @property
     def node_count(self) -> int:
         return len(self.names)

@@ -5,8 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from testbed.analysis.wording import shortened
 from testbed.intervals import error_text
 from testbed.results.tables import Results
+
+NOTHING_TO_CHECK = "--check has nothing to compare: no bytes were skipped."
 
 
 def audited_errors(results: Results) -> pd.DataFrame:
@@ -40,6 +43,18 @@ def audit_sentence(results: Results) -> str:
         return "Fast-forward's error was not audited, and is in no interval."
     found = (f"{cc} {error_text(*row)}" for cc, *row in errors.itertuples())
     return f"Audited against packets, fast-forward's error is: {', '.join(found)}."
+
+
+def check_sentence(check: pd.DataFrame) -> str:
+    """Of the table that --check gives, its largest error."""
+    if check.empty:
+        return NOTHING_TO_CHECK
+    worst = check.iloc[check["error"].abs().fillna(0).argmax()]
+    return (
+        f"--check: the largest error is {error_text(worst['error'], worst['interval'])}, for "
+        f"{shortened(worst['job'])} under {shortened(worst['cc'])}: {1000 * worst['mean_s']:.4g} "
+        f"ms against an exact {1000 * worst['exact_mean_s']:.4g} ms. check.csv has every job."
+    )
 
 
 def rejection_notes(results: Results) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from testbed.analysis.accuracy import TRUE_CURVES, Accuracy
-from testbed.analysis.audits import audited_errors
+from testbed.analysis.audits import audited_errors, check_sentence
 from testbed.analysis.grouping import group_names, group_statistics, most_slowed, pooled
 from testbed.analysis.listings import Listing, time_to_target_text
 from testbed.analysis.lost_time import LOSSES, NOT_SPLIT, lost_by_controller, lost_time
@@ -106,6 +106,7 @@ def digest_notes(results: Results, verdict: Verdict, accuracy: Accuracy) -> list
     modelled = [each for each in notes if each.startswith(MODELLED)]
     return [
         *_unranked(results, verdict),
+        *([check_sentence(results.tables["check"])] if "check" in results.tables else []),
         *modelled,
         *_scaled(results),
         *_fast_forward(results),

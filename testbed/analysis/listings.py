@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from testbed.analysis.accuracy import Accuracy
+from testbed.analysis.accuracy import CUT_SHORT, Accuracy
 from testbed.analysis.audits import rejection_notes
 from testbed.analysis.grouping import group_names, group_statistics, most_slowed, pooled
 from testbed.analysis.lost_time import LOSSES, lost_time
@@ -42,23 +42,25 @@ def ranking_listing(verdict: Verdict) -> Listing:
     return Listing("Controllers by iteration time in ms", headers, rows, 2)
 
 
-def estimated_mark(results: Results) -> str:
-    """Stands before a count that fast-forward estimated."""
-    return "~" * any(run.get("counters_estimated") for run in results.summary["runs"])
+def estimated_mark(results: Results, cc: str | None = None) -> str:
+    """Stands before a count that fast-forward estimated, under this controller or any."""
+    runs = (run for run in results.summary["runs"] if cc in (None, run["cc"]))
+    return "~" * any(run.get("counters_estimated") for run in runs)
 
 
 def statistics_listing(results: Results, settled: bool, limit: int, pool: bool) -> Listing:
     shown = pooled(results) if pool else results
     jobs = most_slowed(shown, limit)
     table = group_statistics(results, settled) if pool else results.statistics(settled)
-    counters, about = {} if settled else COUNTERS, estimated_mark(results)
+    counters = {} if settled else COUNTERS
+    about = {cc: estimated_mark(results, cc) for cc in table["cc"].unique()}
     rows = [
         [
             row["cc"],
             row["job"],
             *(milliseconds(row[name], like_s=row["mean_s"]) for name in TIMES),
             f"{row['slowdown']:.3f}",
-            *(f"{about * bool(row[name])}{row[name]:,.0f}" for name in counters),
+            *(f"{about[row['cc']] * bool(row[name])}{row[name]:,.0f}" for name in counters),
         ]
         for row in table[table["job"].isin(jobs)].to_dict("records")
     ]
@@ -128,6 +130,8 @@ def _network_text(job: Any) -> str:
 
 def time_to_target_text(runs: pd.DataFrame) -> str:
     missed = runs["time_to_target_s"].isna()
+    if (missed & (runs["curve"] == CUT_SHORT)).any():
+        return "not reached before its curve ends"
     if missed.any():
         return "not reached" if missed.all() else f"reached in {(~missed).sum()} of {len(runs)}"
     by_seed = runs.groupby("seed")["time_to_target_s"].mean()

@@ -40,8 +40,10 @@ def target_of(out: Path | None, name: str, overwrite: bool) -> Path:
 
 
 def announce(trace: "Trace", target: Path, err: bool = False) -> None:
+    from testbed.analysis.wording import counted
     from testbed.cli.display import wrapped
 
     for note in trace.notes:
         click.echo("\n".join(wrapped(note, "Note: ")), err=err)
-    click.echo(f"Wrote {target}: {trace.world_size} ranks, {trace.iterations} iterations", err=err)
+    size = f"{counted(trace.world_size, 'rank')}, {counted(trace.iterations, 'iteration')}"
+    click.echo(f"Wrote {target}: {size}", err=err)

@@ -14,11 +14,9 @@ from testbed.cli.display import (
     table_lines,
     wrapped,
 )
-from testbed.cli.summaries import print_check
 from testbed.results.tables import Results
 
 MOST_LINES = 34  # of 40, which leaves room for progress and for where the results are
-CHECKS_SHOWN = 8
 
 
 def print_screen(results: Results, verdict: Verdict, accuracy: Accuracy) -> None:
@@ -37,8 +35,6 @@ def print_screen(results: Results, verdict: Verdict, accuracy: Accuracy) -> None
     rest = counted(len(notes), "more note") + " and all tables" if notes else "all tables"
     print_lines(headline, bold=True)
     print_lines([*lines, f"`testbed report FOLDER --verbose` prints {rest}."])
-    if "check" in results.tables:
-        print_check(results, CHECKS_SHOWN)
 
 
 def _a_line_for_each_row(table: Listing) -> list[str]:

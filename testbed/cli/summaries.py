@@ -2,7 +2,7 @@
 
 from testbed.analysis import listings
 from testbed.analysis.accuracy import Accuracy
-from testbed.analysis.audits import audit_sentence
+from testbed.analysis.audits import NOTHING_TO_CHECK, audit_sentence
 from testbed.analysis.grouping import FEW_JOBS, group_names
 from testbed.analysis.queueing import has_scheduler, queueing_listing
 from testbed.analysis.verdict import Verdict
@@ -50,19 +50,15 @@ def print_details(results: Results, verdict: Verdict, accuracy: Accuracy) -> Non
     print_lines(wrapped(f"{verdict.audit} {verdict.basis}".strip()))
     _print_notes(listings.notes_on_runs(results))
     if "check" in results.tables:
-        print_check(results)
+        _print_check(results)
 
 
-def print_check(results: Results, limit: int | None = None) -> None:
-    """With a `limit`, that many of the largest errors."""
+def _print_check(results: Results) -> None:
     table = results.tables["check"]
     if table.empty:
-        _print_notes(["--check has nothing to compare: no bytes were skipped."])
+        _print_notes([NOTHING_TO_CHECK])
         return
     title = "Mean iteration time in ms, by the audit of the first seed"
-    if limit and len(table) > limit:
-        title += f" (the {limit} largest errors; check.csv has all)"
-        table = table.loc[table["error"].abs().nlargest(limit).index]
     rows = [
         (
             r.cc,

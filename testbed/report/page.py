@@ -67,7 +67,8 @@ def _slowest(rows: pd.DataFrame) -> Listing:
 
 
 def _busiest_links(results: Results) -> Listing:
-    links, about = results.tables["links"], listings.estimated_mark(results)
+    links = results.tables["links"]
+    about = {cc: listings.estimated_mark(results, cc) for cc in links["cc"].unique()}
     links = links[links["seed"] == results.summary["seeds"][0]]
     each = max(2, LINKS_SHOWN // max(1, links["cc"].nunique()))
     cells = [
@@ -76,7 +77,7 @@ def _busiest_links(results: Results) -> Listing:
             row.link,
             f"{row.utilisation:.1%}",
             f"{row.peak_queue_bytes / 1000:,.0f}",
-            *(f"{about * bool(count)}{count:,}" for count in (row.ecn_marks, row.pfc_pauses)),
+            *(f"{about[cc] * bool(count)}{count:,}" for count in (row.ecn_marks, row.pfc_pauses)),
         ]
         for cc, own in links.groupby("cc", sort=False)
         for row in own.nlargest(each, "utilisation").itertuples()

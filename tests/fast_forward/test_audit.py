@@ -164,7 +164,11 @@ def test_check_repeats_a_small_run_whole(tmp_path):
     table = testbed.load_results(tmp_path / "fast").tables["check"]
     exact = testbed.load_results(tmp_path / "exact").statistics()
     assert table["exact_mean_s"].tolist() == pytest.approx(exact["mean_s"].tolist())
-    assert f"{table['error'][0]:+.2%}" in checked.output
+    assert f"largest error is {max(table['error'], key=abs):+.1%}, for job" in checked.output
+    assert (
+        f"{table['error'][0]:+.2%}"
+        in runner.invoke(main, ["report", str(tmp_path / "fast"), "-v"]).output
+    )
 
 
 def test_check_samples_a_large_run_and_gives_each_jobs_error(monkeypatch, spoil_fluid):

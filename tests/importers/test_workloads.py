@@ -1,4 +1,4 @@
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from itertools import product
 
 import pytest
@@ -120,6 +120,15 @@ def pipeline_step_ns(trace):
     assert all(len(ends[rank]) == len(nodes) for rank, nodes in trace.ranks.items()), "deadlock"
     assert not any(sent.values())
     return max(times[-1] for times in ends.values())
+
+
+def test_a_huge_pipeline_keeps_its_messages(read):
+    header = "HYBRID_TRANSFORMER pp: 4 vpp: 1 ga: 600 pp_comm 64 all_gpus: 16384"
+    trace = read(workload(header, *["embedding_layer -1 9 NONE 0 9 NONE 0 9 ALLREDUCE 8 0"] * 600))
+    sent = Counter(
+        (node.peer, node.size_bytes) for node in trace.nodes_of(4099) if node.op == "send"
+    )
+    assert sent == {(3, 64): 600, (8195, 64): 600}
 
 
 @pytest.mark.parametrize(("stages", "chunks", "batches"), [*product((2, 4), (1, 3), (1, 3, 8))])

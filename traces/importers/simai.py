@@ -9,14 +9,14 @@ from pathlib import Path
 from traces.activity.calls import operation
 from traces.graph import COLLECTIVES, Node, Trace, TraceError
 from traces.importers import files
-from traces.importers.assembly import checked_world_size
+from traces.importers.assembly import MAX_NODES, checked_world_size
 from traces.importers.simai_passes import Layer, Pass, Pipeline, Program
 from traces.importers.workloads import Groups, amount, stage_ranks
 
 ROW_FIELDS = 12
 ASSUMED_GROUP_SIZE = 2
 # Replay takes no more nodes than this, over all ranks.
-MAX_REPLAYED_NODES = 1 << 25
+MOST_COPIED_NODES = 1 << 20  # in a larger job, a stage's ranks are twins of its first
 TENSOR, LAST_BOTTOM = "model_parallel_npu_group", "dlrm_last_bottom_layer"
 KEYS = (
     *(TENSOR, LAST_BOTTOM, "all_gpus", "ep", "expert_parallel_npu_group"),
@@ -184,12 +184,15 @@ def read_simai(path: Path) -> Trace:
         for layer in layers
         for one in (layer.forward, layer.input_gradient, layer.weight_gradient)
     )
+    width = groups.world_size // layout.pipeline.stages
+    others = (rank for rank in range(groups.world_size) if rank not in ranks)
     return Trace(
         groups.world_size,
         tuple(groups.listed),
         ranks,
         origin=files.origin("SimAI workload", [path]) | {"bytes_as_written": str(written_bytes)},
         notes=tuple(notes),
+        twins={rank: rank - rank % width for rank in others} if len(ranks) > 1 else {},
     )
 
 
@@ -211,17 +214,9 @@ def _ranks(layout: _Layout, layers: list[Layer], notes: list[str]) -> dict[int, 
     world_size = layout.groups.world_size
     if pipeline.stages == 1:
         return {0: nodes}
-    if len(nodes) * world_size > MAX_REPLAYED_NODES:
-        notes.append(
-            "The job is too large to replay, so the trace holds one stage and no pipeline "
-            "messages. Lower `all_gpus` or `ga`."
-        )
-        return {0: nodes}
-    if (
-        pipeline.chunks * max(pipeline.microbatches, pipeline.stages) * world_size
-        > MAX_REPLAYED_NODES
-    ):
-        raise TraceError("too many pipeline messages to replay; lower `vpp`, `ga` or `all_gpus`")
+    stage_nodes = len(nodes) + 4 * pipeline.chunks * max(pipeline.microbatches, pipeline.stages)
+    if stage_nodes * pipeline.stages > MAX_NODES:
+        raise TraceError("too many pipeline messages to replay; lower `pp`, `vpp` or `ga`")
     programs = [Program(layout.policy.overlaps_input_gradients) for _ in range(pipeline.stages)]
     for stage, program in enumerate(programs):
         program.stage(layers, pipeline, stage)
@@ -229,7 +224,8 @@ def _ranks(layout: _Layout, layers: list[Layer], notes: list[str]) -> dict[int, 
         f"Every stage runs the same rows, as {pipeline.microbatches} microbatches in "
         f"{pipeline.chunks} chunks, on Megatron-LM's schedule."
     )
-    return stage_ranks([program.finish() for program in programs], world_size)
+    is_large = stage_nodes * world_size > MOST_COPIED_NODES
+    return stage_ranks([program.finish() for program in programs], world_size, is_large)
 
 
 def _without_pipeline(layout: _Layout, layers: list[Layer]) -> tuple[Node, ...]:

@@ -20,8 +20,10 @@ def amount(text: str, what: str) -> int:
     raise TraceError(f"{what} is {text[:40]!r}; write a plain number, 0 or more")
 
 
-def stage_ranks(stages: Sequence[Sequence[Node]], world_size: int) -> dict[int, tuple[Node, ...]]:
-    """Every rank's nodes, from those of each pipeline stage, whose peers are stages."""
+def stage_ranks(
+    stages: Sequence[Sequence[Node]], world_size: int, only_first: bool = False
+) -> dict[int, tuple[Node, ...]]:
+    """Every rank's nodes, or each stage's first rank's. The peers in `stages` are stages."""
     width = world_size // len(stages)
     return {
         stage * width + place: tuple(
@@ -29,7 +31,7 @@ def stage_ranks(stages: Sequence[Sequence[Node]], world_size: int) -> dict[int, 
             for node in nodes
         )
         for stage, nodes in enumerate(stages)
-        for place in range(width)
+        for place in range(1 if only_first else width)
     }
 
 

@@ -104,7 +104,8 @@ def inspect(trace: str, as_json: bool) -> None:
     totals = [
         (op, f"{total['count']:,}", f"{total['bytes']:,}") for op, total in operations.items()
     ]
-    print_table("The lowest captured rank", ["operation", "count", "bytes"], totals, text_columns=1)
+    title = "The lowest captured rank, over all iterations"
+    print_table(title, ["operation", "count", "bytes"], totals, text_columns=1)
 
 
 def _plain(value: Any) -> str:
@@ -117,4 +118,6 @@ def _plain(value: Any) -> str:
             len(value) > MOST_LISTED
         )
         return separator.join(map(str, value[:MOST_LISTED] + more))
+    if isinstance(value, int):
+        return f"{value:,}"
     return f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
