@@ -200,6 +200,24 @@ def sweep(scale: int) -> Case:
     return Case(f"{seeds} runs", command, lambda: testbed.run_sweep(path, seeds=seeds, out="call"))
 
 
+def _arrivals(count: int) -> str:
+    job = _job(name="job", ranks=16, iterations=10)
+    return _scenario(job, cluster={"load": 0.5, "count": count})
+
+
+def cluster_study(scale: int) -> Case:
+    path, snapshots = _arrivals(10), scale
+    command = ["cluster-study", path, "--cc", "dcqcn", "--loads", "0.3", "--seconds", "0.5"]
+    options = {"loads": [0.3], "seconds": 0.5, "snapshots": snapshots, "out": "call"}
+    call = partial(testbed.cluster_study, path, "dcqcn", **options)
+    return Case(f"{snapshots} snapshots", [*command, "--snapshots", str(snapshots)], call)
+
+
+def arrivals(scale: int) -> Case:
+    path = _arrivals(10 * scale)
+    return Case(f"{10 * scale} jobs", ["replay", path], _replay(path))
+
+
 def pcap(scale: int) -> Case:
     job = _job(periodic={"compute_ms": 1, "size_mb": 0.8}, ranks=2, placement=[0, 8])
     path = _scenario(job, iterations=5 * scale, record={"pcap": ["gpu0-edge0"]})
@@ -245,7 +263,7 @@ CASES = {
     make.__name__.strip("_").replace("_", "-"): make
     for make in (
         *(capture, capture_dry, train, train_dry, import_, inspect),
-        *(replay, compare, flows, collective, report, sweep, pcap),
+        *(replay, compare, flows, collective, report, sweep, cluster_study, arrivals, pcap),
         *(replay_ranks, replay_jobs, replay_trace, replay_all_to_all, replay_iterations),
     )
 }

@@ -1,5 +1,6 @@
 """Small runs through the public API, every packet simulated."""
 
+import compileall
 import itertools
 import os
 import resource
@@ -12,6 +13,32 @@ from pathlib import Path
 import pytest
 
 import testbed
+
+ROOT = Path(__file__).parents[1]
+# These start first, so that no worker ends alone. While the first compiles the model, the second
+# has other work.
+FIRST_FILES = ("model/test_ns3.py", "capture/", "training/", "fast_forward/", "mlcc/", "model/")
+
+
+def pytest_sessionstart():
+    """The tests start hundreds of processes, which should not each compile our sources."""
+    for package in ("ccalgos", "topologies", "traces", "testbed"):
+        compileall.compile_dir(ROOT / package, quiet=2)
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        found = (at for at, name in enumerate(FIRST_FILES) if f"tests/{name}" in item.nodeid)
+        return next(found, len(FIRST_FILES))
+
+    items.sort(key=turn)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_start():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "tests" / "quick_start"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture

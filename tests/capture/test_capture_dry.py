@@ -47,7 +47,7 @@ def gloo(run_really):
 
 @pytest.fixture(scope="module")
 def dry(run_dry):
-    return run_dry(RANKS, LAYOUTS)
+    return run_dry(RANKS, [*LAYOUTS, "two_experts"])
 
 
 def steps_of(layout):
@@ -143,9 +143,9 @@ def test_a_few_ranks_stand_for_a_large_pipeline(run_dry):
 @pytest.mark.parametrize(
     ("skew", "shares"), [(0, [1 / 4] * 4), (1, [12 / 25, 6 / 25, 4 / 25, 3 / 25])]
 )
-def test_experts_get_their_shares_of_the_tokens(run_dry, iteration, skew, shares):
-    trace = run_dry(4, ["two_experts"], expert_skew=skew)
-    _, dispatch, combine, *_ = iteration(trace, 1, STEPS - 1).of("all_to_all")
+def test_experts_get_their_shares_of_the_tokens(run_dry, dry, iteration, skew, shares):
+    trace = run_dry(RANKS, ["two_experts"], expert_skew=skew) if skew else dry
+    _, dispatch, combine, *_ = iteration(trace, 1, trace.iterations - 1).of("all_to_all")
     assert dispatch.size_bytes == 8 * 32 * 2 * 128 * 4
     sent = dispatch.split_bytes or [dispatch.size_bytes / 4] * 4
     assert [part / dispatch.size_bytes for part in sent] == pytest.approx(shares, abs=0.005)

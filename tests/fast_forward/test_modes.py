@@ -5,7 +5,7 @@ import testbed
 from testbed.cli import main
 from testbed.errors import ScenarioError
 from testbed.plan.fluid import checked
-from testbed.plan.workload import expected_bytes, packet_hops
+from testbed.plan.workload import REACH_EVERY_SERVER, expected_bytes, least_packet_hops, packet_hops
 from testbed.remedies.registry import load_arm
 from testbed.scenario.jobs import load_jobs, place
 from testbed.scenario.loading import load_scenario
@@ -45,8 +45,17 @@ def test_the_plan_foresees_the_packet_hops(leaves):
     assert packet_hops(plan, expected_bytes(plan)) == pytest.approx(simulated, rel=0.1)
 
 
-@pytest.mark.parametrize(("iterations", "mode"), [(3000, Mode.EXACT), (3100, Mode.DEFAULT)])
-def test_packets_end_at_thirty_million_hops(iterations, mode):
+@pytest.mark.parametrize("collective", sorted(REACH_EVERY_SERVER))
+def test_the_traces_bound_the_packet_hops_from_below(collective):
+    periodic = {"compute_ms": 1, "size_mb": 10, "collective": collective}
+    setup = setup_of({"jobs": [{"periodic": periodic, "ranks": 20, "placement": "pack"}]})
+    plan = plan_run(setup, setup.fabric)
+    least = least_packet_hops(setup.jobs, setup.fabric, setup.settings)
+    assert 0 < least <= packet_hops(plan, expected_bytes(plan))
+
+
+@pytest.mark.parametrize(("iterations", "mode"), [(1000, Mode.EXACT), (1050, Mode.DEFAULT)])
+def test_packets_end_at_ten_million_hops(iterations, mode):
     source = {"topology": STAR, "jobs": [FAST], "iterations": iterations}  # 9,766 hops each
     assert readiness.settled_mode(setup_of(source)) is mode
 

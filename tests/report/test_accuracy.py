@@ -6,6 +6,7 @@ import pytest
 
 import testbed
 from testbed.analysis.accuracy import time_to_loss
+from testbed.analysis.listings import time_to_target_text
 from testbed.experiments import retraining
 from traces.bundled import trace_path
 from traces.storage import load_trace, save_trace
@@ -40,6 +41,16 @@ def test_default_target_is_the_lowest_that_all_reach_and_an_impossible_one_is_mi
     assert times["time_to_target_s"].notna().all()
     results = replayed([{"trace": "ddp"}], iterations=2, target_loss=0)
     assert time_to_loss(results).times["time_to_target_s"].isna().all()
+
+
+def test_a_curve_that_ends_before_the_run_has_not_missed_its_target():
+    texts = [
+        time_to_target_text(
+            time_to_loss(replayed([{"trace": "ddp"}], iterations=n, target_loss=0)).times
+        )
+        for n in (30, 31)
+    ]
+    assert texts == ["not reached", "not reached before its curve ends"]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from traces.training.catalog import Recipe
 from traces.training.job import TrainingJob
 from traces.training.objective import Objective
 from traces.training.options import Options
-from traces.training.randomness import reshuffled_batch, stream
+from traces.training.randomness import draw_cohort, reshuffled_batch, stream
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 Metrics = dict[str, float]
@@ -132,6 +132,7 @@ class ServerMethod(DataParallel[OptionsT]):
         super().__init__(f, options, seed)
         self.server = self.last_rank
         self.is_server = self.rank == self.server
+        self.cohort_size = self.workers
         describe(
             pace_rank=self.server,
             fixed_size_reason=f"its server talks to exactly {self.workers} workers; capture it "
@@ -142,8 +143,12 @@ class ServerMethod(DataParallel[OptionsT]):
     def roles(cls, workers: int) -> Sequence[int]:
         return (0, workers)
 
+    def cohort(self) -> list[int]:
+        """The workers that compute in this round."""
+        return draw_cohort(self.seed, self.round, self.workers, self.cohort_size)
+
     def work_by_rank(self) -> Sequence[Hashable]:
-        return self.work_of_cohort(range(self.workers))
+        return self.work_of_cohort(self.cohort())
 
     def work_of_cohort(self, cohort: Sequence[int]) -> list[Hashable]:
         """`work_by_rank` for a round in which only these workers compute."""

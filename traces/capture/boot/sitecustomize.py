@@ -4,7 +4,9 @@ Unless a GPU is to be emulated, it loads nothing until the process calls `init_p
 Python 3 may run it.
 """
 
+import atexit
 import functools
+import gc
 import importlib
 import importlib.machinery
 import importlib.util
@@ -113,6 +115,9 @@ if __name__ == "sitecustomize":
     if "CC_TESTBED_GPU" in os.environ:
         _changes.update(dict.fromkeys(ADAPTED_FOR_A_GPU, _adapt))
     if "CC_TESTBED_DRY_SCRATCH" in os.environ:
+        # A dry rank's tensors hold no data, so their cycles can wait. That saves it a second.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
         _load(
             importlib.util.spec_from_file_location("cc_testbed_files", HERE.parent / "dry/files.py")
         )

@@ -4,7 +4,6 @@ A primal-dual method: each member of a sampled cohort solves a proximal problem 
 and reports how its dual vector changed.
 """
 
-from collections.abc import Hashable, Sequence
 from math import ceil, log, sqrt
 
 import torch
@@ -15,7 +14,6 @@ from traces.graph import TraceError
 from traces.training.method import Metrics, ServerMethod
 from traces.training.objective import Objective
 from traces.training.options import FiveGcsOptions, cohort_size
-from traces.training.randomness import draw_cohort
 
 
 class FiveGcs(ServerMethod[FiveGcsOptions]):
@@ -33,12 +31,6 @@ class FiveGcs(ServerMethod[FiveGcsOptions]):
             (0.75 * sqrt(share * kappa) + 2) * log(4 * kappa)
         )
         self.dual = torch.zeros_like(self.x)  # on the server, the sum of all workers'
-
-    def cohort(self) -> list[int]:
-        return draw_cohort(self.seed, self.round, self.workers, self.cohort_size)
-
-    def work_by_rank(self) -> Sequence[Hashable]:
-        return self.work_of_cohort(self.cohort())
 
     def run_round(self) -> Metrics:
         cohort = self.cohort()

@@ -3,8 +3,6 @@
 Workers make one reshuffled pass; the server treats their movement as a gradient.
 """
 
-from collections.abc import Hashable, Sequence
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,7 +10,6 @@ from torch import Tensor
 from traces.training.method import Metrics, ServerMethod
 from traces.training.objective import Objective
 from traces.training.options import NastyaOptions, cohort_size
-from traces.training.randomness import draw_cohort
 from traces.training.sparsity import RandK, Shifts
 
 
@@ -24,12 +21,6 @@ class Nastya(ServerMethod[NastyaOptions]):
         self.shifts = Shifts(self.sparsity, learn=options.shifts)
         self.cohort_size = cohort_size(options.cohort, self.workers, self.workers)
         self.pass_length = options.step_size * f.batches
-
-    def cohort(self) -> list[int]:
-        return draw_cohort(self.seed, self.round, self.workers, self.cohort_size)
-
-    def work_by_rank(self) -> Sequence[Hashable]:
-        return self.work_of_cohort(self.cohort())
 
     def run_round(self) -> Metrics:
         cohort = self.cohort()
