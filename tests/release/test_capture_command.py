@@ -20,7 +20,7 @@ dist.destroy_process_group()
 def test_the_trace_is_announced(tmp_path):
     capture = ["capture", "--overwrite", "--out", str(tmp_path / "t"), "--", sys.executable, "-c"]
     done = CliRunner().invoke(main, [*capture, JOB])
-    assert "1 ranks, 3 iterations" in done.stderr
+    assert "1 rank, 3 iterations" in done.stderr
     failed = CliRunner().invoke(main, [*capture, "raise SystemExit(3)"])
     assert failed.exit_code == 3
     assert "Wrote" not in failed.stderr

@@ -36,7 +36,7 @@ def iteration_starts(gaps_ns: Sequence[int], sizes_bytes: Sequence[int]) -> list
                 scored.append((inner_ns[len(inner_ns) // 4], starts))
     if not scored:
         return []
-    # Multiples of the period have gaps as long as its own; fractions of it have shorter ones.
+    # A multiple of the true period has boundaries as silent as the period's. A fraction has not.
     longest_ns = max(gap_ns for gap_ns, _ in scored)
     close = [(len(starts), gap_ns, starts) for gap_ns, starts in scored if 2 * gap_ns >= longest_ns]
     return max(close)[2]

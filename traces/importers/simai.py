@@ -15,7 +15,6 @@ from traces.importers.workloads import Groups, amount, stage_ranks
 
 ROW_FIELDS = 12
 ASSUMED_GROUP_SIZE = 2
-# Replay takes no more nodes than this, over all ranks.
 MOST_COPIED_NODES = 1 << 20  # in a larger job, a stage's ranks are twins of its first
 TENSOR, LAST_BOTTOM = "model_parallel_npu_group", "dlrm_last_bottom_layer"
 KEYS = (

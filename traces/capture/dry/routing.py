@@ -36,7 +36,8 @@ def choose_evenly(arguments: dict[str, Any], chosen: Tensor, skew: float) -> Non
         quotas = quotas.clamp(max=rows)
         open_ = quotas < rows
         quotas[open_] *= (rows * each - quotas[~open_].sum()) / quotas[open_].sum()
-    # Laid out choice by choice, no option's run of picks is long enough to meet a row twice.
+    # Picks are dealt column by column. No expert has more picks than there are tokens, so no
+    # token gets one expert twice.
     middles = _arange(rows * each, dtype=torch.float64, device=CPU) + 0.5
     picks = torch.searchsorted(quotas.cumsum(0), middles).clamp(max=options - 1)
     by_choice = chosen.movedim(axis, 0) if each > 1 else chosen

@@ -114,7 +114,7 @@ class Timeline:
     def end_piece(self) -> None:
         """Add a mark that follows everything waited for."""
         self.close_span()
-        # Where the program needs another thread's result cannot be seen; it is here at the latest.
+        # We cannot see when the program first needs another thread's result. This is the latest.
         self._frontier += [node for waits in self._side_waits.values() for node in waits]
         self._side_waits.clear()
         previous_mark = [self.last_piece.mark.id] if self.last_piece else []
