@@ -22,7 +22,7 @@ from traces.training.harness import train
 
 WORKERS, TARGET_LOSS = 4, 0.5
 # How many times slower one worker is, all the time, and the number of rival jobs.
-CONDITIONS = ((1, 0), (3, 0), (3, 2), (3, 4), (6, 4))
+CONDITIONS = ((1, 0), (1, 4), (3, 0), (3, 2), (3, 4), (6, 4))
 # GPT-2's DDP sends about 33 times as many bytes for each second of compute, so at this rate the
 # small model depends on the network about as much as GPT-2 does at 100 Gb/s.
 LINK_GBPS = 3
@@ -89,7 +89,7 @@ def cell(times_s: pd.Series) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--cc", default="dcqcn,dcqcn+mlcc,timely,hpcc")
+    parser.add_argument("--cc", default="dcqcn,dcqcn+mlcc,dcqcn+mlcc-cut,timely,hpcc")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--processes", type=int)
     options = vars(parser.parse_args())

@@ -70,7 +70,9 @@ def joined(
         "jobs": jobs,
     }
     results = Results(scenario, summary, tables, inputs)
-    uses_mlcc = any(setup.arm.controller.mlcc_variant for setup in setups)
+    # A limit on bytes in flight moves shares at once, so MLCC's need for time does not apply.
+    forms = (setup.arm.controller.mlcc_params(setup.settings.mlcc) for setup in setups)
+    uses_mlcc = any(form and not form.flight_bdps for form in forms)
     summary["notes"] = list(explain(results, uses_mlcc))
     return results
 
