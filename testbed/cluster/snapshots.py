@@ -15,7 +15,6 @@ from testbed.units import PS_PER_MS, PS_PER_S
 
 SETTLING_LIFETIMES = 10  # of the longest template, from an empty cluster until the snapshot
 LATEST_START_SHARE = 0.1  # of a snapshot, so that all jobs run well before the warm-up ends
-FEWEST_ITERATIONS = 2  # one to warm up and one to measure
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def frozen_jobs(
             number=job.number,
             name=job.name,
             spec=template.spec.model_copy(update={"leaves": False}),
-            iterations=max(FEWEST_ITERATIONS, round(seconds / period_s)),
+            iterations=max(1, round(seconds / period_s)),
             gpus=gpus,
             start_ms=phase * min(period_s, LATEST_START_SHARE * seconds) * PS_PER_S / PS_PER_MS,
         )

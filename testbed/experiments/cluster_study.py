@@ -27,10 +27,10 @@ from testbed.results.drafts import FINISHED_RUNS, LOCK, SCENARIO, locked
 from testbed.results.inputs import renamed_files
 from testbed.results.naming import renamed_text, short_names
 from testbed.results.spreadsheet import write_csv
+from testbed.results.tables import default_warmup
 from testbed.results.versions import versions
 from testbed.results.writing import write_whole
 from testbed.scenario.arms import controller_names
-from testbed.scenario.jobs import Workload
 from testbed.scenario.loading import Source, load_scenario
 from testbed.scenario.overrides import with_given
 from testbed.simulation.engine_choice import choose_engine
@@ -213,10 +213,9 @@ class _Frozen:
         if outcome is None:
             return local
         by_job = outcome.tables["iterations"].groupby("job")["duration_s"]
-        settled_s = (by_job.get_group(job.name).iloc[_warmup(job) :].mean() for job in self._jobs)
+        settled_s = (
+            by_job.get_group(job.name).iloc[default_warmup(job.iterations) :].mean()
+            for job in self._jobs
+        )
         speeds = zip(self._jobs, settled_s, strict=True)
         return local + sum(self._nominal_s[job.name] / time_s for job, time_s in speeds)
-
-
-def _warmup(job: Workload) -> int:
-    return max(1, job.iterations // 3)
