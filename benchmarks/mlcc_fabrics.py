@@ -32,7 +32,7 @@ SIX_JOB_FABRICS = (
     ONE_UPLINK | {"leaves": 6},
     {"kind": "leaf-spine", "leaves": 6, "oversubscription": 4},
 )
-REAL_MIXES, REAL_SEED, REAL_S = 8, 200, 4
+REAL_MIXES, REAL_SEED, REAL_S = 8, 300, 4
 DDP_PERIODS_S = {"resnet50-ddp": 0.11, "gpt2-ddp": 0.13, "bert-ddp": 0.18}  # alone
 REAL_FABRICS = (
     {"server": "dgx-a100", "pods": 2, "edges_per_pod": 2, "servers_per_edge": 1} | FAT_TREE,

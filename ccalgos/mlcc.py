@@ -22,6 +22,8 @@ DCQCN_LINE = (1.067, 0.267)
 ITERATION_GAP_SHARE = 0.9
 # A first phase longer than this many phase gaps may never end, so guessing its size stops.
 GUESSING_GAPS = 10
+# Where on F's line such a job then stays. Lower, jobs with phases starve it; higher, it slows them.
+ENDLESS_SHARE = 0.25
 POLLS_PER_PHASE_GAP = 50  # how often a server finds its slowest queue pair: each 1 ms at most
 LEAST_FLIGHT_BDPS = 1.1  # so that a flow with the lowest F still fills a free link
 
@@ -180,7 +182,7 @@ def _nic_factor(flow: Flow, tracker: Tracker, params: MlccParams) -> float:
     if tracker.max_bytes > 0 or not params.guess_first_phase:
         return aggressiveness(tracker, params)
     if tracker.last_ack_us - tracker.iteration_start_us > GUESSING_GAPS * params.phase_gap_us:
-        return _on_line(params, 0.5)  # it has no phases, and with an F of 1 rivals would starve it
+        return _on_line(params, ENDLESS_SHARE)
     left_bytes = flow.line_rate_gbps * BYTES_PER_US_PER_GBPS * params.phase_gap_us
     return _on_line(params, tracker.sent_bytes / (tracker.sent_bytes + left_bytes))
 

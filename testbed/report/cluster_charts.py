@@ -44,7 +44,10 @@ def queueing_chart(results: Results) -> Chart:
             for cc, own in first.groupby("cc", sort=False)
         ]
         panels.append(Panel(title, strokes, Axis("Time (s)"), Axis(unit, (0, 1), whole=True)))
-    caption = "Above, all seeds; below, the first. Under each controller the same jobs arrive."
+    caption = "The CDFs have all seeds; the rest, the first. The same jobs arrive in each run."
+    if not jobs["waiting_s"].any():
+        panels = [panel for panel in panels if panel.title not in ("Waiting", "Queued")]
+        caption += " No job had to wait."
     return Chart("jobs", "Jobs and their queue", caption, panels, styles, 2, 110)
 
 

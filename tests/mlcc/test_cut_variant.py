@@ -44,8 +44,8 @@ def test_steps_and_the_flight_limit_follow_f_and_cuts_its_cube(tracker, factor):
     assert flow.flight_limit_bytes == approx(1.1 * BDP_BYTES * factor / 4)
 
 
-def test_a_job_that_never_pauses_keeps_the_middle_f():
-    assert steered(Tracker(9 * GAP_BYTES, last_ack_us=501_000)).increase_gain == 10
+def test_a_job_that_never_pauses_stays_a_quarter_of_the_way_up():
+    assert steered(Tracker(9 * GAP_BYTES, last_ack_us=501_000)).increase_gain == 7
 
 
 @pytest.mark.parametrize(("phase_ms", "first"), [(1, 15.2), (5, 12), (15, 4), (100, 4)])
