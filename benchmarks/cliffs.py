@@ -115,7 +115,7 @@ CASES = {
     },
     "strict-classes": Case(two_classes()),
     "weighted-classes": Case(two_classes(priority_weights={"4": 3})),
-    "homa": Case(network(), ("homa",)),
+    "homa": Case(network(), ("homa", "homa", "homa+mlcc")),
     "failed-link": Case(fail_a_link),
     "rare-loss": Case(lose(1e-7)),
     "loss": Case(lose(1.5e-6)),

@@ -27,9 +27,14 @@ from testbed.model.fluid.tables import (
     Departure,
     Fluid,
     FluidPort,
+    Grants,
+    HopPlace,
     JobProgress,
+    Level,
     LiveHop,
+    Parcel,
     PoolMember,
+    Pressure,
     QueueSlice,
     SliceShare,
     Stream,
@@ -176,12 +181,12 @@ class QueuePair:
     pacer: Pacer
     sender: Sender
     receiver: Receiver
-    flow: Flow  # its later fields, and all below, are seldom used under RoCE
     cnp: CnpTimer
+    flow: Flow  # its later fields, and all below, are seldom used under RoCE
     server_link: ServerLink
     delay_line: DelayLine
     counters: Counters
-    padding: Annotated[int, (np.int64, 6)]  # to nine cache lines, so that each row starts on one
+    padding: Annotated[int, (np.int64, 2)]  # to nine cache lines, so that each row starts on one
 
 
 class World(Bundle):
@@ -232,15 +237,22 @@ class World(Bundle):
     fluid: Fluid
     job_progress: Table[JobProgress]
     streams: Table[Stream]
+    grants: Table[Grants]  # by stream, if any is granted
+    levels: Table[Level]  # then also by port and priority,
+    parcels: Table[Parcel]  # and by slot and stream's hop
     departures: Table[Departure]  # `Fluid.departures_kept` for each stream
     stream_hops: Table[StreamHop]
     fluid_ports: Table[FluidPort]  # by class of data and port
     pool_members: Table[PoolMember]
     uneven_pools: Table[int]
-    queue_slices: Table[QueueSlice]  # QUEUE_SLICES for each port
-    slice_shares: Table[SliceShare]  # and for each stream's hop
+    queue_slices: Table[QueueSlice]  # by slot and port, so that the low slots in use lie close
+    slice_shares: Table[SliceShare]  # by slot and stream's hop
     port_order: Table[int]  # every port after those that feed it
     live_streams: Table[int]
+    busy_streams: Table[int]
     arriving_streams: Table[int]  # those with a milestone to deliver after this tick
     live_hops: Table[LiveHop]
+    busy_hops: Table[LiveHop]  # those of the port that is being served
     live_ports: Table[int]  # a bit for each place in `port_order`
+    pressures: Table[Pressure]  # by that place, and a last row for ports where nothing can queue
+    hop_places: Table[HopPlace]  # by stream's hop: its row of `pressures`

@@ -84,6 +84,33 @@ def test_classes_share_a_link_as_in_packets(network):
     assert fast == pytest.approx(exact, rel=0.02)
 
 
+@pytest.mark.parametrize("cc", ["homa", "homa+mlcc"])
+def test_homa_grants_and_priorities_share_a_deep_queue_as_in_packets(cc):
+    jobs = [job(9, 3, placement="spread", start_ms=number / 3) for number in range(10)]
+    source = {"topology": {"kind": "dumbbell", "hosts_per_side": 10}, "jobs": jobs, "iterations": 3}
+    fast, exact = both(source, cc)
+    assert fast.runs["skipped_share"][0] == 1
+    assert mean_s(fast) == pytest.approx(mean_s(exact), rel=0.02)
+    assert fast.runs["peak_queue_bytes"][0] == pytest.approx(exact.runs["peak_queue_bytes"][0], 0.3)
+
+
+def test_homa_s_plain_flows_stay_packets(tmp_path):
+    star, flows = tmp_path / "star.txt", tmp_path / "flows.txt"
+    star.write_text("5 1 4\n4\n" + "".join(f"{n} 4 100Gbps 0.001ms 0\n" for n in range(4)))
+    flows.write_text("3\n" + "".join(f"{n} 0 3 100 {2_000_000 << n} 0\n" for n in (1, 2, 3)))
+    runs = testbed.flows(star, flows, "homa", engine="native", fast_forward=True).runs
+    assert runs["skipped_share"][0] == 0
+    assert "plain flows" in runs["not_skipped_because"][0]
+
+
+def test_the_two_directions_of_a_dumbbell_stay_alike_as_packets_do():
+    """Under HPCC, jobs would otherwise wait for the unluckier of the two."""
+    jobs = [job(9, 5, placement="spread", start_jitter_ms=5, leaves=False) for _ in range(18)]
+    source = {"topology": {"kind": "dumbbell", "hosts_per_side": 18}, "jobs": jobs, "iterations": 8}
+    links = run(source, "hpcc", fast_forward=True).tables["links"].nlargest(2, "sent_bytes")
+    assert links["sent_bytes"].nunique() == 1
+
+
 def test_rare_losses_are_drawn_and_cost_time(monkeypatch):
     # Rarer losses would need a run too long for a test.
     monkeypatch.setattr("testbed.plan.fluid.choice.RARE_LOSS", 1e-4)
@@ -135,6 +162,7 @@ def test_without_pfc_an_overflow_is_packets_and_the_rest_fluid(cc, buffer_mib):
     ("cc", "keys"),
     [
         ("nscc", {}),
+        ("homa", {}),
         ("dctcp", {"network": {"routing": "spray"}}),
         ("dctcp", {"link_events": FAILURE, "iterations": 6}),
     ],
@@ -148,7 +176,7 @@ def test_the_audit_covers_them_on_both_loops(cc, keys, nothing_is_cheap, needs_n
 
 
 def test_a_controller_that_fluid_lacks_holds_only_the_jobs_that_it_meets():
-    jobs = [job(placement=[0, 1], controller="homa"), job(placement=[2, 3])]
+    jobs = [job(placement=[0, 1], controller="rccc"), job(placement=[2, 3])]
     results = run({"topology": STAR, "jobs": jobs, "iterations": 1}, "dctcp", fast_forward=True)
     assert results.runs["skipped_share"][0] == pytest.approx(0.5)
     assert "acts on packets" in results.runs["not_skipped_because"][0]

@@ -20,7 +20,7 @@ from testbed.model.tables import FLUID, NONE, PACKETS
 from testbed.plan.world import Plan
 from testbed.simulation.spells import HOLD_PS
 
-_KEPT_FIELDS = ("link_count_offset", "mark_random", "phase_random", "hazard_to_mark")
+_KEPT_FIELDS = ("link_count_offset", "mark_random", "phase_key", "hazard_to_mark")
 
 
 def _change_now(plan: Plan, change: int) -> NDArray[Any]:
@@ -48,7 +48,7 @@ def stop_streams(plan: Plan) -> NDArray[Any]:
     own = streams["qp"][is_fluid]
     arrived_bytes = qps["receiver"]["received_bytes"][own]
     streams["departed"][is_fluid] = qps["flow"]["sent_bytes"][own] = arrived_bytes
-    world["fluid"]["live_streams"] = world["live_ports"][:] = 0
+    world["fluid"]["live_streams"] = world["fluid"]["busy_streams"] = world["live_ports"][:] = 0
     world["switches"]["fluid_bytes"] = world["ports"]["fluid_wait_ps"] = 0
     held_ps = qps["pacer"]["last_sent_ps"]
     held_ps[:] = np.minimum(held_ps, world["run"]["now_ps"])

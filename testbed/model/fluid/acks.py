@@ -6,8 +6,10 @@ carries a mark or follows its timer. The ACKs before that one go with it, as a b
 
 import math
 
+import numpy as np
+
 from testbed.jit.compiler import compiled, inlined
-from testbed.model.fluid.departures import between, departure_row, position_at
+from testbed.model.fluid.departures import between, departure_of, forget_departure, position_at
 from testbed.model.fluid.feedback import end_rest, note_sent, report_acks, report_cnp
 from testbed.model.fluid.sending import UNLIMITED_BYTES, send_until, window_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, Departure, Stream
@@ -17,6 +19,8 @@ from testbed.model.randomness import uniform
 from testbed.model.tables import NEVER, QueuePair, World
 from testbed.model.transport.window import allowed_window_bytes
 from testbed.units import PS_PER_US
+
+TINY_HAZARD = 1e-300  # stands for 0, which cannot be multiplied by infinity
 
 
 @inlined
@@ -54,13 +58,13 @@ def _is_calm(w: World, stream: Stream, qp: QueuePair, departure: Departure) -> b
 def _next_report(w: World, stream: Stream, qp: QueuePair, departure: Departure) -> float:
     """A position in the next packet whose ACK the controller must be told of at once."""
     position = qp.sender.posted_bytes - 1.0
-    if stream.hears_each_round & (not stream.is_at_rest):
+    if stream.hears_each_ack:
+        position = min(position, qp.flow.acked_bytes + stream.ack_stride)
+    elif stream.hears_each_round & (not stream.is_at_rest):
         position = min(position, float(stream.round_end_bytes))
     timer_ps = qp.flow.timer_us * PS_PER_US - stream.round_trip_ps
     if timer_ps < departure.end_ps:
         position = min(position, position_at(departure, timer_ps) + w.run.payload_bytes - 1)
-    if stream.hears_each_ack:
-        position = min(position, qp.flow.acked_bytes + stream.ack_stride)
     return max(stream.heard, position)
 
 
@@ -73,14 +77,13 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
     is_calm = _is_calm(w, stream, qp, departure)
     is_disturbed = stream.is_at_rest & (not is_calm)
     stream.steady_ps *= is_calm
+    size = departure.end - departure.start
+    per_byte, bytes_per_hazard = 1 / size, payload / departure.mark_hazard
     while stream.heard < last:
         report_at = stream.heard if is_disturbed else _next_report(w, stream, qp, departure)
-        mark_at = math.inf
-        if departure.mark_hazard > 0:
-            mark_at = stream.heard + payload * stream.hazard_to_mark / departure.mark_hazard
-        passed = int(
-            (min(report_at, mark_at, last) - stream.heard) * w.fluid.packets_per_byte + 1e-9
-        )
+        mark_at = stream.heard + max(TINY_HAZARD, stream.hazard_to_mark) * bytes_per_hazard
+        ahead = min(report_at, mark_at, last) - stream.heard
+        passed = np.floor(ahead * w.fluid.packets_per_byte + 1e-9)
         position = stream.heard + passed * payload
         heard = min(position + payload, float(qp.sender.posted_bytes))
         stream.hazard_to_mark -= (passed + 1) * departure.mark_hazard
@@ -91,8 +94,7 @@ def _hear(w: World, stream: Stream, qp: QueuePair, departure: Departure, reached
             stream.heard = heard
             continue
 
-        size = departure.end - departure.start
-        share = max(0.0, position - departure.start) / size
+        share = max(0.0, position - departure.start) * per_byte
         at_ps = between(departure.start_ps, departure.end_ps, share) + stream.round_trip_ps
         if is_marked:
             _mark(w, stream, qp, departure, at_ps)
@@ -128,17 +130,49 @@ def foreseen_acks(w: World, stream: Stream, qp: QueuePair) -> float:
 
 
 @inlined
+def _is_uneventful(w: World, stream: Stream, qp: QueuePair) -> bool:
+    """Whether no ACK of this tick can concern its controller, or open its window."""
+    most_in_flight = stream.send_limit - stream.heard
+    first_due_ps = min(
+        min(stream.report_due_ps, float(qp.cnp.due_ps)), qp.flow.timer_us * PS_PER_US
+    )
+    has_news = (stream.unheard_hazard >= stream.hazard_to_mark) | (first_due_ps <= w.run.now_ps)
+    has_news |= stream.departed + w.run.payload_bytes >= qp.sender.posted_bytes
+    is_listening = stream.hears_each_round | stream.is_at_rest
+    return not (has_news | is_listening | (most_in_flight >= allowed_window_bytes(qp)))
+
+
+@inlined
+def _pass_over(w: World, stream: Stream) -> None:
+    """Hear the departures whose ACKs have all come, none of which is of interest."""
+    until_ps = heard_until_ps(w, stream)
+    while stream.departures_heard < stream.departures:
+        departure = departure_of(w, stream, stream.departures_heard)
+        if until_ps < departure.end_ps:
+            break
+        packets = np.ceil((departure.end - CRUMB_BYTES - stream.heard) * w.fluid.packets_per_byte)
+        stream.heard += max(0.0, packets) * w.run.payload_bytes
+        stream.hazard_to_mark -= max(0.0, packets) * departure.mark_hazard
+        stream.steady_ps *= departure.start_wait_ps + departure.end_wait_ps == 0
+        forget_departure(w, stream)
+
+
+@inlined
 def hear_and_send(w: World, stream: Stream) -> None:
     """One tick at the sender."""
     qp = w.qps[stream.qp]
+    if _is_uneventful(w, stream, qp):
+        _pass_over(w, stream)
+        send_until(w, stream, qp, float(w.run.now_ps), math.inf)
+        return
     until_ps, acked = heard_until_ps(w, stream), stream.departed
     while stream.departures_heard < stream.departures:
-        departure = w.departures[departure_row(w, qp, stream.departures_heard)]
+        departure = departure_of(w, stream, stream.departures_heard)
         acked = position_at(departure, until_ps)
         _hear(w, stream, qp, departure, acked)
         if until_ps < departure.end_ps:
             break
-        stream.departures_heard += 1
+        forget_departure(w, stream)
     heard_ps = until_ps + stream.round_trip_ps
     if qp.cnp.due_ps <= heard_ps:
         report_cnp(w, stream, qp, acked)

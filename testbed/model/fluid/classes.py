@@ -26,13 +26,3 @@ def class_capacity(w: World, fluid: FluidPort, capacity: float, demand: float) -
             return per_weight * fluid.weight
         contenders = wanting
     return capacity
-
-
-@compiled
-def sum_classes(w: World, fluid: FluidPort) -> None:
-    """INT tells of the whole port. The lower classes' figures are the last tick's."""
-    fluid.port_output = fluid.port_backlog = 0.0
-    for level in range(w.fluid.classes):
-        other = w.fluid_ports[fluid.port + level * w.fluid.real_ports]
-        fluid.port_output += other.output
-        fluid.port_backlog += other.backlog

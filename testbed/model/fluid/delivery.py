@@ -18,7 +18,7 @@ def _due_ps(w: World, stream: Stream, qp: QueuePair) -> int:
     if not is_timed and spare_bytes > 2 * stream.line_bytes * w.fluid.ticks_per_rtt:
         return 0
     delay_ps = stream.round_trip_ps if transfer.until_acked else stream.one_way_ps
-    left_ps = departure_ps(w, stream, qp, float(qp.messages.next_milestone))
+    left_ps = departure_ps(w, stream, float(qp.messages.next_milestone))
     return int(left_ps + delay_ps + stream.straggle_ps) if left_ps else 0
 
 
@@ -44,7 +44,9 @@ def deliver(w: World, stream_id: int) -> None:
         return
     while qp.messages.next_milestone <= stream.departed:
         due_ps = _due_ps(w, stream, qp) if stream.arrival_ps == NEVER else stream.arrival_ps
-        if due_ps > w.run.now_ps:
+        # A slice that software then holds needs no timer for its arrival, only for its release.
+        has_room = qp.delay_line.count < qp.delay_line.capacity
+        if due_ps > w.run.now_ps and not (has_room and w.transfers[qp.messages.oldest].delay_ps):
             if stream.arrival_ps == NEVER:
                 stream.arrival_ps = due_ps
                 set_timer(w, due_ps, FLUID_ARRIVAL, stream_id)

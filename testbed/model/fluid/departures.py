@@ -2,13 +2,27 @@
 
 from testbed.jit.compiler import inlined
 from testbed.model.fluid.tables import Departure, Stream
-from testbed.model.tables import QueuePair, World
+from testbed.model.tables import World
 
 
 @inlined
-def departure_row(w: World, qp: QueuePair, number: int) -> int:
-    kept = w.fluid.departures_kept
-    return qp.stream * kept + (number & (kept - 1))
+def departure_of(w: World, stream: Stream, number: int) -> Departure:
+    return w.departures[stream.first_departure + (number & (w.fluid.departures_kept - 1))]
+
+
+@inlined
+def hazard_of(w: World, departure: Departure) -> float:
+    """At least that of all the packets that start in it."""
+    return departure.mark_hazard * (
+        (departure.end - departure.start) * w.fluid.packets_per_byte + 1
+    )
+
+
+@inlined
+def forget_departure(w: World, stream: Stream) -> None:
+    """The oldest."""
+    stream.unheard_hazard -= hazard_of(w, departure_of(w, stream, stream.departures_heard))
+    stream.departures_heard += 1
 
 
 @inlined
@@ -25,20 +39,20 @@ def position_at(departure: Departure, time_ps: float) -> float:
 
 
 @inlined
-def departed_by(w: World, stream: Stream, qp: QueuePair, time_ps: float) -> float:
+def departed_by(w: World, stream: Stream, time_ps: float) -> float:
     """For a time whose ACKs have not been heard yet."""
     for number in range(stream.departures_heard, stream.departures):
-        departure = w.departures[departure_row(w, qp, number)]
+        departure = departure_of(w, stream, number)
         if time_ps < departure.end_ps:
             return position_at(departure, time_ps)
     return stream.departed
 
 
 @inlined
-def departure_ps(w: World, stream: Stream, qp: QueuePair, position: float) -> float:
+def departure_ps(w: World, stream: Stream, position: float) -> float:
     """When a position left the fabric; 0 if that is a round trip ago."""
     for number in range(stream.departures_heard, stream.departures):
-        departure = w.departures[departure_row(w, qp, number)]
+        departure = departure_of(w, stream, number)
         if position <= departure.end:
             share = max(0.0, position - departure.start) / (departure.end - departure.start)
             return between(departure.start_ps, departure.end_ps, share)

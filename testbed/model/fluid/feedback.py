@@ -1,6 +1,6 @@
 """Telling a stream's controller of ACKs and CNPs."""
 
-import math
+import numpy as np
 
 from ccalgos import batches
 from testbed.jit.compiler import compiled, inlined
@@ -36,8 +36,8 @@ def note_sent(w: World, stream: Stream, qp: QueuePair, at_ps: float) -> None:
         in_flight = min(in_flight, window_bytes(qp) - payload)
     else:
         in_flight -= stream.speed * max(0.0, min(stream.clock_ps, stream.end_ps) - at_ps)
-    packets = max(0, math.ceil((in_flight - CRUMB_BYTES) * w.fluid.packets_per_byte))
-    sent_bytes = min(qp.sender.posted_bytes, int(stream.heard) + packets * payload)
+    packets = max(0.0, np.ceil((in_flight - CRUMB_BYTES) * w.fluid.packets_per_byte))
+    sent_bytes = min(qp.sender.posted_bytes, int(stream.heard + packets * payload))
     qp.flow.sent_bytes = max(qp.flow.sent_bytes, sent_bytes)
 
 
@@ -89,6 +89,9 @@ def report_acks(
         _add_telemetry(w, stream, qp, departure, share)
     rate_gbps, window = flow.rate_gbps, min(UNLIMITED_BYTES, flow.window_bytes)
     call_controller(w, stream, qp, int(at_ps))
+    if stream.hears_each_ack:  # it never rests
+        stream.report_due_ps = at_ps + stream.longest_batch_ps
+        return
     has_moved = abs(flow.rate_gbps - rate_gbps) > STEADY_CHANGE * rate_gbps
     has_moved |= abs(min(UNLIMITED_BYTES, flow.window_bytes) - window) > STEADY_CHANGE * window
     ends_round = batches.finish_rounds(flow, stream, feedback) > 0

@@ -7,11 +7,14 @@ from testbed.model.events import QP_TIMER, set_timer
 from testbed.model.fabric.buffer import is_pausing
 from testbed.model.fabric.switch import forward
 from testbed.model.fabric.tables import DATA
-from testbed.model.fluid.activity import count_sent, retire
+from testbed.model.fluid.activity import fall_idle
 from testbed.model.fluid.departures import between
+from testbed.model.fluid.levels import empty_levels
 from testbed.model.fluid.packet_effects import draw
-from testbed.model.fluid.queues import hold
-from testbed.model.fluid.tables import QUEUE_SLICES, SliceShare, Stream
+from testbed.model.fluid.pauses import hold
+from testbed.model.fluid.queues import queue_slice, slice_share
+from testbed.model.fluid.review import count_sent, retire
+from testbed.model.fluid.tables import SliceShare, Stream
 from testbed.model.host.nic import offer, pacing_gap_ps
 from testbed.model.host.outgoing import new_outgoing
 from testbed.model.jobs.transfers import pass_on
@@ -71,21 +74,22 @@ def _fill_queue(w: World, row: int) -> None:
     """Slice by slice, with the streams of each taking turns."""
     fluid = w.fluid_ports[row]
     fluid.wait_ps = w.ports[fluid.port].fluid_wait_ps = 0
-    for age in range(fluid.slices):
-        slot = (fluid.oldest_slice + age) & (QUEUE_SLICES - 1)
-        waiting = w.queue_slices[row * QUEUE_SLICES + slot]
+    slot = fluid.oldest_slot
+    for _ in range(fluid.slices):
+        waiting = queue_slice(w, row, slot)
         turns = math.ceil(waiting.left / w.run.payload_bytes)
         for turn in range(turns):
             place = 1 - waiting.left / waiting.size * (1 - turn / turns)
             for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
                 live = w.live_hops[index]
                 stream = w.streams[live.stream]
-                share = w.slice_shares[live.stream_hop * QUEUE_SLICES + slot]
+                share = slice_share(w, live.stream_hop, slot)
                 stream.moving += share.size * stream.payload_share / (turns * w.run.payload_bytes)
                 if stream.moving >= 1:
                     stream.moving -= 1
                     arrived_ps = between(waiting.start_ps, waiting.end_ps, place)
                     _queue_packet(w, live.stream_hop, share, arrived_ps)
+        slot = waiting.next_slot
 
 
 @compiled
@@ -94,10 +98,13 @@ def _empty_queue(w: World, row: int) -> None:
     for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
         hop_id = w.live_hops[index].stream_hop
         hold(w, w.stream_hops[hop_id], -w.stream_hops[hop_id].backlog)
-        for age in range(fluid.slices):
-            slot = (fluid.oldest_slice + age) & (QUEUE_SLICES - 1)
-            w.slice_shares[hop_id * QUEUE_SLICES + slot].size = 0.0
-    fluid.backlog = fluid.slices = fluid.oldest_slice = 0
+        slot, w.stream_hops[hop_id].parcels = fluid.oldest_slot, 0
+        for _ in range(fluid.slices):
+            slice_share(w, hop_id, slot).size = 0.0
+            slot = queue_slice(w, row, slot).next_slot
+    fluid.backlog = fluid.slices = fluid.used_slots = 0
+    if fluid.has_levels:
+        empty_levels(w, fluid)
 
 
 @compiled
@@ -115,9 +122,10 @@ def hand_over(w: World) -> None:
     for index in range(fluid.live_streams):
         stream = w.streams[w.live_streams[index]]
         count_sent(w, stream)
-        stream.sent, stream.busy = stream.departed, False
+        stream.sent = stream.departed
+        fall_idle(w, stream)
         retire(w, stream)
-    fluid.live_streams, fluid.overflows = 0, False
+    fluid.live_streams, fluid.busy_streams, fluid.overflows = 0, 0, False
     for stream_id in range(fluid.streams):
         qp_id = w.streams[stream_id].qp
         offer(w, qp_id)

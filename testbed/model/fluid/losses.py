@@ -6,6 +6,7 @@ from testbed.jit.compiler import compiled, inlined
 from testbed.model.fluid.departures import between
 from testbed.model.fluid.feedback import call_controller, end_rest, note_sent
 from testbed.model.fluid.packet_effects import draw
+from testbed.model.fluid.pressure import set_moving
 from testbed.model.fluid.sending import window_bytes
 from testbed.model.fluid.tables import FluidPort, Stream
 from testbed.model.host.controller import blank_feedback
@@ -52,7 +53,7 @@ def trim(w: World, fluid: FluidPort, share: float) -> None:
         stream = w.streams[w.live_hops[index].stream]
         cut = share * stream.moving
         if cut > 0:
-            stream.moving -= cut
+            set_moving(w, stream, w.live_hops[index].stream_hop, stream.moving - cut)
             stream.sent -= cut * stream.payload_share
             stream.trimmed_packets += cut * stream.payload_share * w.fluid.packets_per_byte
             stream.loss_known_ps, stream.trimmed_on_last_hop = w.run.now_ps, is_last_hop

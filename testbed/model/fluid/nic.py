@@ -1,5 +1,7 @@
 """A NIC that several streams share, or that PFC may pause: round robin gives equal shares."""
 
+import math
+
 import numpy as np
 
 from testbed.jit.compiler import compiled, inlined
@@ -7,7 +9,7 @@ from testbed.model.fluid.acks import foreseen_acks, heard_until_ps
 from testbed.model.fluid.departures import departed_by
 from testbed.model.fluid.pauses import data_capacity
 from testbed.model.fluid.sending import paced_speed, window_bytes
-from testbed.model.fluid.tables import FluidPort, Stream
+from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort, Stream
 from testbed.model.tables import World
 from testbed.model.transport.window import allowed_window_bytes
 
@@ -22,10 +24,10 @@ def _demand(w: World, stream: Stream) -> float:
         return 0.0
     end = stream.sent + paced_speed(stream, qp) * max(0.0, w.run.now_ps - stream.clock_ps)
     if allowed_window_bytes(qp) < end - stream.heard + w.run.payload_bytes:
-        acked = departed_by(w, stream, qp, heard_until_ps(w, stream))
+        acked = departed_by(w, stream, heard_until_ps(w, stream))
         end = min(end, acked + foreseen_acks(w, stream, qp) + window_bytes(qp))
     end = qp.sender.posted_bytes if end > stream.last_packet else end
-    return max(0.0, end - stream.sent) * stream.wire_factor
+    return max(0.0, min(end, stream.send_limit) - stream.sent) * stream.wire_factor
 
 
 @inlined
@@ -66,6 +68,35 @@ def _fair_share(w: World, fluid: FluidPort, capacity: float) -> float:
 
 
 @inlined
+def _allow(w: World, stream: Stream, allowed: float, is_held: bool) -> None:
+    stream.send_limit = min(stream.send_limit, stream.sent + allowed * stream.payload_share)
+    if is_held and allowed > 0:
+        speed = allowed * stream.payload_share / (w.run.now_ps - stream.start_ps)
+        stream.top_speed = min(stream.top_speed, speed)
+
+
+@compiled
+def _share_by_rank(w: World, fluid: FluidPort, capacity: float) -> None:
+    """The lowest gets all that it wants, and so on. Equals share."""
+    last_rank = -math.inf
+    while last_rank < math.inf:
+        rank, demand = math.inf, 0.0
+        for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
+            stream = w.streams[w.live_hops[index].stream]
+            own_rank = w.qps[stream.qp].flow.rank
+            if stream.moving > 0 and last_rank < own_rank <= rank:
+                rank, demand = own_rank, demand * (own_rank == rank) + stream.moving
+        share = min(1.0, capacity / max(1.0, demand))
+        for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
+            stream = w.streams[w.live_hops[index].stream]
+            own_rank = w.qps[stream.qp].flow.rank
+            if stream.moving > 0 and own_rank >= rank and (share < 1 or own_rank == rank):
+                allowed = stream.moving * share * (own_rank == rank)
+                _allow(w, stream, allowed + CRUMB_BYTES, share < 1)
+        last_rank, capacity = math.inf if share < 1 else rank, capacity - demand
+
+
+@inlined
 def share_nic(w: World, row: int) -> None:
     """Limit each stream's sending in this tick, before any of it is known."""
     fluid = w.fluid_ports[row]
@@ -86,11 +117,12 @@ def share_nic(w: World, row: int) -> None:
     if senders == 0:
         return
     is_full = demand > capacity
+    if fluid.has_levels:
+        if is_full:
+            _share_by_rank(w, fluid, capacity)
+        return
     share = _fair_share(w, fluid, capacity) if is_full else (capacity - demand) / senders
     for index in range(first, end):
         stream = w.streams[w.live_hops[index].stream]
         allowed = min(stream.moving, share) if is_full else stream.moving + share
-        stream.send_limit = min(stream.send_limit, stream.sent + allowed * stream.payload_share)
-        if is_full and stream.moving > share > 0:
-            speed = share * stream.payload_share / (w.run.now_ps - stream.start_ps)
-            stream.top_speed = min(stream.top_speed, speed)
+        _allow(w, stream, allowed, is_full and stream.moving > share)

@@ -12,13 +12,14 @@ from testbed.model.fluid.tables import PacketEffects, Stream
 from testbed.model.randomness import uniform
 
 UNIFORM_WIDTH = math.sqrt(12)  # of a uniform variable whose standard deviation is 1
+ROUNDING = 1e-9
 
 
 @inlined
 def draw(stream: Stream) -> float:
     """From 0 to 1, for what depends on the phases of packets."""
-    stream.phase_random += 1
-    return uniform(0, stream.phase_random)
+    stream.phase_draws += 1
+    return uniform(stream.phase_key, stream.phase_draws)
 
 
 @inlined
@@ -44,20 +45,25 @@ def bunching(busy: float, flows: int) -> float:
 
 
 @inlined
-def queued_packets(effects: PacketEffects, stream: Stream, packets: float) -> float:
+def queued_packets(
+    effects: PacketEffects, stream: Stream, others: float, others_squared: float, packets: float
+) -> float:
     """The queue that a stream's packets report at a port with no standing queue.
 
     A packet leaves one behind if it waited for one flow and a second came meanwhile. Whether they
-    do depends on the flows' phases, which drift a little with each of its `packets`.
+    do depends on the flows' phases, which drift a little with each of its `packets`. The other
+    flows' shares of the port add up to `others`, and their squares to `others_squared`.
     """
-    crowding = stream.others_load**2 - stream.others_squared
-    if crowding <= 0:
+    crowding = others**2 - others_squared
+    if crowding <= ROUNDING:
         return 0.0
     renewed = packets / (packets + effects.drift_packets)
     stream.phase_luck += (
         math.sqrt(renewed * (2 - renewed)) * noise(stream) - renewed * stream.phase_luck
     )
-    many = crowding / stream.others_load**2  # 0 for one other flow, and 1 for very many
+    many = min(
+        1.0, crowding / max(ROUNDING, others**2)
+    )  # 0 for one other flow, and 1 for very many
     mean = crowding * (effects.queue_packets + effects.queue_growth * many**8)
     return max(0.0, mean + effects.queue_noise * math.sqrt(crowding) * stream.phase_luck)
 

@@ -2,14 +2,18 @@
 
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.fabric.buffer import pfc_threshold_bytes
-from testbed.model.fabric.tables import LOSSLESS, LOSSY
+from testbed.model.fabric.tables import LOSSY
 from testbed.model.fluid.classes import class_capacity
 from testbed.model.fluid.packet_effects import draw
-from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort
+from testbed.model.fluid.pressure import set_calm_pressure
+from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort, StreamHop
 from testbed.model.tables import World
 from testbed.units import PS_PER_BYTE_AT_1_GBPS
 
 PFC_GAIN = 0.5  # of the distance to the threshold, per tick; ports share it, so 1 would overshoot
+WATCHED_TICKS = (
+    4  # at its rate; so far from the threshold, a port cannot be paused in the next tick
+)
 
 
 @inlined
@@ -17,6 +21,46 @@ def pause_threshold_bytes(w: World, fluid: FluidPort) -> float:
     switch = w.switches[fluid.far_switch]
     free, shift = switch.shared_free_bytes - switch.fluid_bytes, w.ports[fluid.port].threshold_shift
     return fluid.width * (w.run.reserve_bytes + pfc_threshold_bytes(int(free), shift))
+
+
+@inlined
+def hold(w: World, hop: StreamHop, change: float) -> None:
+    change = -hop.backlog if hop.backlog + change < CRUMB_BYTES else change
+    hop.backlog += change
+    w.streams[hop.stream].backlog += change
+    ingress = w.fluid_ports[hop.ingress]
+    ingress.held += change
+    w.switches[ingress.far_switch].fluid_bytes += change * ingress.switch_share
+
+
+@inlined
+def _is_near_pause(w: World, fluid: FluidPort) -> bool:
+    is_shared = fluid.buffering <= LOSSY and fluid.held > CRUMB_BYTES
+    return is_shared and fluid.held + WATCHED_TICKS * fluid.capacity > pause_threshold_bytes(
+        w, fluid
+    )
+
+
+@inlined
+def unwatched_bytes(w: World, egress: FluidPort) -> float:
+    """What any ingress of this port's switch may hold, and be far from its threshold."""
+    ingress = w.fluid_ports[w.stream_hops[w.live_hops[egress.first_hop].stream_hop].ingress]
+    switch, fluid = w.switches[ingress.far_switch], w.fluid
+    least = pfc_threshold_bytes(
+        int(switch.shared_free_bytes - switch.fluid_bytes), fluid.most_shift
+    )
+    return min(least / 2, least - WATCHED_TICKS * fluid.most_capacity)
+
+
+@compiled
+def watch_for_pauses(w: World, hop: StreamHop) -> None:
+    """From now on the port that feeds this hop may have to be served, however little it carries."""
+    fluid = w.fluid_ports[hop.ingress]
+    w.streams[hop.stream].is_near_pfc_threshold |= 2 * hop.backlog > pause_threshold_bytes(w, fluid)
+    if fluid.live_hops and not fluid.is_near_pause and _is_near_pause(w, fluid):
+        fluid.is_near_pause, fluid.held_before = True, fluid.held
+        fluid.output = fluid.output if fluid.is_always_served else fluid.capacity
+        set_calm_pressure(w, fluid)
 
 
 @inlined
@@ -45,9 +89,31 @@ def call_for_packets(w: World) -> None:
         w.fluid.overflows, w.run.budget = True, 0
 
 
+@compiled
+def _unpaused(w: World, fluid: FluidPort, capacity: float, demand: float) -> float:
+    """PFC holds what the far switch keeps near its threshold."""
+    drained = fluid.output - (fluid.held - fluid.held_before)
+    room = pause_threshold_bytes(w, fluid) - fluid.held
+    fluid.held_before, fluid.is_near_pause = fluid.held, _is_near_pause(w, fluid)
+    if not fluid.is_near_pause:
+        return capacity
+    if fluid.buffering == LOSSY:
+        if room < 0:
+            call_for_packets(w)
+        return capacity
+    if drained + PFC_GAIN * room < capacity:  # at any moment, it is somewhere in its swing
+        user = w.streams[w.live_hops[fluid.first_hop].stream]
+        room += _swing_bytes(w, fluid) * (draw(user) - 0.5)
+    allowed = max(0.0, drained + PFC_GAIN * room)
+    if allowed >= min(capacity, demand):
+        return capacity
+    _count_pauses(w, fluid, allowed / capacity)
+    return allowed
+
+
 @inlined
 def data_capacity(w: World, fluid: FluidPort, from_ps: float, demand: float) -> float:
-    """From `from_ps` to the tick's end. PFC holds what the far switch keeps near its threshold."""
+    """From `from_ps` to the tick's end."""
     capacity = fluid.capacity - w.fluid_ports[fluid.port].ack_load
     if fluid.carries_packets:
         capacity -= w.ports[fluid.port].sent_bytes - fluid.packet_bytes
@@ -55,18 +121,4 @@ def data_capacity(w: World, fluid: FluidPort, from_ps: float, demand: float) -> 
     if fluid.has_other_classes:
         capacity = class_capacity(w, fluid, capacity, demand)
     capacity = max(0.0, capacity) * (w.run.now_ps - from_ps) * w.fluid.ticks_per_ps
-    if fluid.held > CRUMB_BYTES and fluid.buffering == LOSSLESS:
-        drained = fluid.output - (fluid.held - fluid.held_before)
-        room = pause_threshold_bytes(w, fluid) - fluid.held
-        if drained + PFC_GAIN * room < capacity:  # at any moment, it is somewhere in its swing
-            user = w.streams[w.live_hops[fluid.first_hop].stream]
-            room += _swing_bytes(w, fluid) * (draw(user) - 0.5)
-        allowed = max(0.0, drained + PFC_GAIN * room)
-        if allowed < min(capacity, demand):
-            _count_pauses(w, fluid, allowed / capacity)
-            capacity = allowed
-    is_lossy = fluid.buffering == LOSSY and fluid.held > CRUMB_BYTES
-    if is_lossy and fluid.held > pause_threshold_bytes(w, fluid):
-        call_for_packets(w)
-    fluid.held_before = fluid.held
-    return capacity
+    return _unpaused(w, fluid, capacity, demand) if fluid.is_near_pause else capacity

@@ -3,56 +3,57 @@
 import math
 
 from testbed.jit.compiler import compiled, inlined
+from testbed.jit.numba_internals import prefetch, trailing_zeros
 from testbed.model.fabric.signals import mark_probability
 from testbed.model.fabric.tables import TRIMMABLE
 from testbed.model.fluid.departures import between
+from testbed.model.fluid.levels import pass_levels
 from testbed.model.fluid.losses import trim
 from testbed.model.fluid.packet_effects import draw
-from testbed.model.fluid.pauses import call_for_packets, data_capacity, pause_threshold_bytes
+from testbed.model.fluid.pauses import (
+    call_for_packets,
+    data_capacity,
+    hold,
+    unwatched_bytes,
+    watch_for_pauses,
+)
 from testbed.model.fluid.pools import mark_chance, serve_members
-from testbed.model.fluid.tables import CRUMB_BYTES, QUEUE_SLICES, StreamHop
-from testbed.model.fluid.telemetry import stamp_streams
+from testbed.model.fluid.pressure import set_moving
+from testbed.model.fluid.tables import CRUMB_BYTES, QUEUE_SLICES, QueueSlice, SliceShare
 from testbed.model.tables import World
 
 SURE_MARK_HAZARD = 50.0
 
 
 @inlined
-def hold(w: World, hop: StreamHop, change: float) -> None:
-    if hop.backlog + change < CRUMB_BYTES:
-        change = -hop.backlog
-    hop.backlog += change
-    stream, ingress = w.streams[hop.stream], w.fluid_ports[hop.ingress]
-    stream.backlog += change
-    ingress.held += change
-    w.switches[ingress.far_switch].fluid_bytes += change * ingress.switch_share
-    stream.is_near_pfc_threshold |= 2 * hop.backlog > pause_threshold_bytes(w, ingress)
+def queue_slice(w: World, row: int, slot: int) -> QueueSlice:
+    return w.queue_slices[slot * w.fluid.rows + row]
 
 
 @inlined
-def _join_queue(w: World, row: int, arrived: float, from_ps: float) -> int:
-    """The slice that this tick's arrivals belong to. A long queue has longer slices."""
+def slice_share(w: World, hop_id: int, slot: int) -> SliceShare:
+    return w.slice_shares[slot * w.fluid.stream_hops + hop_id]
+
+
+@inlined
+def _join_queue(w: World, row: int, arrived: float, from_ps: float, until_ps: float) -> None:
+    """Put this tick's arrivals in the newest slice, or a new one. A long queue has longer ones."""
     fluid = w.fluid_ports[row]
-    slot = (fluid.oldest_slice + fluid.slices - 1) & (QUEUE_SLICES - 1)
-    if arrived == 0:
-        return slot
-    is_long = w.queue_slices[row * QUEUE_SLICES + slot].size * QUEUE_SLICES > 2 * fluid.backlog
+    newest = queue_slice(w, row, fluid.newest_slot)
+    is_long = newest.size * QUEUE_SLICES > 2 * fluid.backlog
     # A message's last bytes must not wait for those that came after them.
-    is_closed = is_long or (fluid.message_ended and 4 * fluid.slices < 3 * QUEUE_SLICES)
-    is_new = fluid.slices < 2 or (is_closed and fluid.slices < QUEUE_SLICES)
+    is_closed = is_long | (fluid.message_ended & (4 * fluid.slices < 3 * QUEUE_SLICES))
     fluid.message_ended = False
-    slot = (slot + is_new) & (QUEUE_SLICES - 1)
-    newest = w.queue_slices[row * QUEUE_SLICES + slot]
-    if is_new:
+    if (fluid.slices < 2) | (is_closed & (fluid.slices < QUEUE_SLICES)):
+        slot = newest.next_slot = fluid.newest_slot = int(trailing_zeros(~fluid.used_slots))
+        fluid.oldest_slot = fluid.oldest_slot if fluid.slices else slot
+        fluid.used_slots |= 1 << slot
         fluid.slices += 1
+        newest = queue_slice(w, row, slot)
         newest.size, newest.left, newest.start_ps = 0.0, 0.0, from_ps
     newest.size += arrived
     newest.left += arrived
-    newest.end_ps = from_ps
-    for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
-        stream = w.streams[w.live_hops[index].stream]
-        newest.end_ps = max(newest.end_ps, stream.end_ps * (stream.moving > 0))
-    return slot
+    newest.end_ps = max(from_ps, until_ps)
 
 
 @inlined
@@ -63,17 +64,16 @@ def _hazard(chance: float) -> float:
 
 
 @compiled
-def _pass_queue(w: World, row: int, capacity: float, arrived: float, from_ps: float) -> None:
+def _pass_queue(
+    w: World, row: int, users: int, capacity: float, arrived: float, busy_from_ps: float
+) -> None:
     fluid = w.fluid_ports[row]
     port, each = w.ports[fluid.port], 1 / fluid.width
-    now_ps, before, oldest = w.run.now_ps, fluid.backlog, fluid.oldest_slice
-    first_slice = row * QUEUE_SLICES
-    busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
+    now_ps, before, oldest = w.run.now_ps, fluid.backlog, fluid.oldest_slot
     ps_per_byte = (now_ps - busy_from_ps) / max(1.0, capacity)
-    newest = _join_queue(w, row, arrived, from_ps)
     whole, part, done, wait_ps = 0, 0.0, 0.0, 0.0
     while whole < fluid.slices:
-        head = w.queue_slices[first_slice + ((oldest + whole) & (QUEUE_SLICES - 1))]
+        head = queue_slice(w, row, fluid.oldest_slot)
         if head.left > capacity + CRUMB_BYTES:
             part = capacity / head.left
             head.left -= capacity
@@ -82,10 +82,10 @@ def _pass_queue(w: World, row: int, capacity: float, arrived: float, from_ps: fl
             break
         capacity = max(0.0, capacity - head.left)
         head.left_ps = max(busy_from_ps, now_ps - capacity * ps_per_byte)
+        fluid.used_slots ^= 1 << fluid.oldest_slot
+        fluid.oldest_slot = head.next_slot
         whole += 1
     fluid.slices -= whole
-    head_slot = (oldest + whole) & (QUEUE_SLICES - 1)
-    fluid.oldest_slice = head_slot if fluid.slices else 0
     after = before + arrived - fluid.output if fluid.slices else 0.0
     fluid.wait_ps, port.fluid_wait_ps = wait_ps, int(wait_ps) * fluid.carries_packets
     port.peak_queue_bytes = max(port.peak_queue_bytes, int(after * each))
@@ -94,25 +94,26 @@ def _pass_queue(w: World, row: int, capacity: float, arrived: float, from_ps: fl
     swing_bytes = (abs(after - before) * each + w.run.payload_bytes) / 2 * port.ecn_scale
     if fluid.is_uneven:
         marking_bytes, swing_bytes = fluid.longest_queue_bytes * port.ecn_scale, 0.0
+    safe_bytes = unwatched_bytes(w, fluid)
     controller, hazard, backlog = -1, 0.0, 0.0
-    for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
-        hop = w.stream_hops[w.live_hops[index].stream_hop]
-        stream, ring = w.streams[hop.stream], w.live_hops[index].stream_hop * QUEUE_SLICES
-        if stream.moving == 0 and hop.backlog == 0:
+    for index in range(users):
+        hop_id = w.busy_hops[index].stream_hop
+        hop, stream = w.stream_hops[hop_id], w.streams[w.busy_hops[index].stream]
+        if (stream.moving == 0) & (hop.backlog == 0):
             stream.wait_ps += wait_ps
             continue
-        if hop.backlog == 0:
-            hop.upstream_wait_ps = stream.wait_ps
+        hop.upstream_wait_ps = stream.wait_ps if hop.backlog == 0 else hop.upstream_wait_ps
         if stream.moving > 0:
-            share = w.slice_shares[ring + newest]
+            share = slice_share(w, hop_id, fluid.newest_slot)
             share.size += stream.moving
             share.end_ps, share.wait_ps = stream.end_ps, stream.wait_ps
             share.mark_hazard = stream.mark_hazard
             fluid.message_ended |= stream.end_ps < now_ps
         leaving = marked = surely_marked = last_ps = last_wait_ps = 0.0
-        for age in range(whole):
-            slot = (oldest + age) & (QUEUE_SLICES - 1)
-            share, passed = w.slice_shares[ring + slot], w.queue_slices[first_slice + slot]
+        slot = oldest
+        for _ in range(whole):
+            share, passed = slice_share(w, hop_id, slot), queue_slice(w, row, slot)
+            slot = passed.next_slot
             if share.size > 0:
                 last_wait_ps = max(0.0, passed.left_ps - passed.end_ps)
                 last_ps = share.end_ps + last_wait_ps
@@ -121,21 +122,23 @@ def _pass_queue(w: World, row: int, capacity: float, arrived: float, from_ps: fl
                 surely_marked += share.size * (share.mark_hazard >= SURE_MARK_HAZARD)
                 share.size, hop.upstream_wait_ps = 0.0, share.wait_ps
         stream.wait_ps = hop.upstream_wait_ps
-        share = w.slice_shares[ring + head_slot]
-        if part > 0 and share.size > 0:
+        share = slice_share(w, hop_id, slot)
+        if part * share.size > 0:
             leaving += part * share.size
             marked += part * share.size * share.mark_hazard
             surely_marked += part * share.size * (share.mark_hazard >= SURE_MARK_HAZARD)
             share.size -= part * share.size
             stream.wait_ps = between(hop.upstream_wait_ps, share.wait_ps, done)
         hold(w, hop, stream.moving - leaving)
+        if w.fluid_ports[hop.ingress].held > safe_bytes:
+            watch_for_pauses(w, hop)
         backlog += hop.backlog
         if hop.backlog > 0:
             stream.end_ps, last_wait_ps = now_ps, wait_ps
         elif leaving > 0:
             stream.end_ps = max(last_ps, w.fluid.tick_start_ps + 1)
         stream.wait_ps += last_wait_ps
-        stream.moving = leaving
+        set_moving(w, stream, hop_id, leaving)
         stream.mark_hazard = marked / leaving if marked > 0 else 0.0
         if surely_marked > 0:  # an average would bring the first of these marks forward
             is_sure = draw(stream) * leaving < surely_marked
@@ -162,11 +165,22 @@ def _pass_queue(w: World, row: int, capacity: float, arrived: float, from_ps: fl
 def serve(w: World, row: int) -> None:
     """Turn each stream's `moving` from what arrives into what leaves, and add to its signals."""
     fluid = w.fluid_ports[row]
-    arrived, from_ps = 0.0, float(w.run.now_ps)
+    prefetch(w.ports[fluid.port], 3)
+    free_slot = min(QUEUE_SLICES - 1, int(trailing_zeros(~fluid.used_slots)))
+    prefetch(queue_slice(w, row, free_slot), 1)
+    prefetch(queue_slice(w, row, fluid.oldest_slot), 1)
+    users, arrived, from_ps, until_ps = 0, 0.0, float(w.run.now_ps), 0.0
     for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
-        stream = w.streams[w.live_hops[index].stream]
+        live, busy = w.live_hops[index], w.busy_hops[users]
+        stream = w.streams[live.stream]
+        busy.stream, busy.stream_hop = live.stream, live.stream_hop
+        prefetch(w.stream_hops[live.stream_hop * stream.busy], 1)
+        prefetch(slice_share(w, live.stream_hop * stream.busy, fluid.oldest_slot), 1)
+        prefetch(slice_share(w, live.stream_hop * stream.busy, free_slot), 1)
+        users += stream.busy
         arrived += stream.moving
-        from_ps = min(from_ps, stream.start_ps + (stream.moving == 0) * w.fluid.tick_ps)
+        from_ps = min(from_ps, stream.start_ps if stream.moving > 0 else math.inf)
+        until_ps = max(until_ps, stream.end_ps * (stream.moving > 0))
     busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
     capacity = data_capacity(w, fluid, busy_from_ps, fluid.backlog + arrived)
     excess = fluid.backlog + arrived - capacity - fluid.limit_bytes
@@ -180,7 +194,11 @@ def serve(w: World, row: int) -> None:
         else:
             call_for_packets(w)
     fluid.output = min(capacity, fluid.backlog + arrived)
-    if fluid.slices or arrived > capacity + CRUMB_BYTES:
-        _pass_queue(w, row, capacity, arrived, from_ps)
-    if w.run.telemetry_stride:
-        stamp_streams(w, fluid)
+    if not (fluid.slices or arrived > capacity + CRUMB_BYTES):
+        return
+    if fluid.has_levels:
+        pass_levels(w, fluid, users, capacity, busy_from_ps)
+        return
+    if arrived > 0:
+        _join_queue(w, row, arrived, from_ps, until_ps)
+    _pass_queue(w, row, users, capacity, arrived, busy_from_ps)

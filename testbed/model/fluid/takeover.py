@@ -3,7 +3,7 @@
 import math
 
 from testbed.jit.compiler import compiled
-from testbed.model.fluid.activity import wake_stream
+from testbed.model.fluid.activity import fall_idle, wake_stream
 from testbed.model.fluid.losses import draw_next_loss
 from testbed.model.tables import FLUID, NEVER, World
 
@@ -23,14 +23,19 @@ def _take_over(w: World, stream_id: int) -> None:
     stream.sent = stream.sent_before = stream.last_packet = position
     stream.departed = stream.heard = stream.counted = position
     stream.departures_heard, stream.arrival_ps, stream.marks = stream.departures, NEVER, 0
-    stream.busy = stream.awaits_timeout = False
-    stream.moving = stream.wait_ps = stream.mark_hazard = 0.0
+    stream.awaits_timeout = False
+    stream.wait_ps = stream.unheard_hazard = stream.mark_hazard = 0.0
     stream.clock_ps, stream.late_from, stream.loss_known_ps = w.run.now_ps, math.inf, math.inf
     draw_next_loss(stream)
+    if stream.is_granted:
+        grants = w.grants[stream_id]
+        grants.arrived, grants.early_bytes, grants.is_followed = position, 0.0, False
+        grants.unasked_from = grants.unasked_until = position
     if stream.hops > 1:
         first_switch = w.ports[w.fluid_ports[w.stream_hops[stream.first_hop + 1].row].port]
         link_count = first_switch.sent_bytes + stream.link_count_offset
         stream.link_count_ticks = link_count / stream.line_bytes
+    fall_idle(w, stream)
     if qp.sender.posted_bytes > position:
         wake_stream(w, stream_id, position)
 

@@ -2,6 +2,7 @@
 
 import math
 
+from ccalgos.packets import BasePacket
 from ccalgos.receivers import BaseSender
 from testbed.jit.compiler import compiled, inlined, numba_type
 from testbed.jit.numba_internals import address_of, call_address, record_reader
@@ -23,18 +24,28 @@ def _sender(nic: HookedNic, index: int) -> BaseSender:
 
 
 @inlined
+def next_told(nic: HookedNic) -> BaseSender:
+    """Take the first of the senders that the hook wants told."""
+    sender = _sender(nic, nic.shown.first_told)
+    sender.is_told, nic.shown.first_told = False, sender.next_told
+    nic.shown.feedback_count -= 1
+    return sender
+
+
+@compiled
+def send_credit(w: World, nic: HookedNic, sender: BaseSender) -> None:
+    qp_id = w.inbound_qps[nic.first_inbound + sender.index]
+    packet_id = new_reply(w, CREDIT, qp_id)
+    w.packets[packet_id].seq = sender.credit_bytes
+    shown = w.headers[packet_id].shown
+    shown.priority, shown.stamp = sender.priority, sender.note
+    send_back(w, packet_id, w.controllers[w.qps[qp_id].controller].ack_bytes)
+
+
+@inlined
 def _send_feedback(w: World, nic: HookedNic) -> None:
-    index = nic.shown.first_told
-    for _ in range(nic.shown.feedback_count):
-        sender = _sender(nic, index)
-        qp_id = w.inbound_qps[nic.first_inbound + index]
-        packet_id = new_reply(w, CREDIT, qp_id)
-        w.packets[packet_id].seq = sender.credit_bytes
-        shown = w.headers[packet_id].shown
-        shown.priority, shown.stamp = sender.priority, sender.note
-        send_back(w, packet_id, w.controllers[w.qps[qp_id].controller].ack_bytes)
-        sender.is_told, index = False, sender.next_told
-    nic.shown.feedback_count = 0
+    while nic.shown.feedback_count:
+        send_credit(w, nic, next_told(nic))
 
 
 @compiled
@@ -45,7 +56,6 @@ def _call(w: World, qp_id: int, hook: int, packet: int, fault: int) -> None:
     if not call_address(hook, (address_of(nic.shown), nic.state, nic.params, packet)):
         give_up(w, fault, qp_id)
         return
-    _send_feedback(w, nic)
     if nic.shown.timer_us == timer_us or w.controllers[w.qps[qp_id].controller].on_nic_timer == 0:
         return
     nic.timer_ps = NEVER
@@ -55,18 +65,24 @@ def _call(w: World, qp_id: int, hook: int, packet: int, fault: int) -> None:
         set_timer(w, nic.timer_ps, QP_TIMER, w.inbound_qps[nic.first_inbound])
 
 
+@inlined
+def show_data(w: World, qp_id: int, shown: BasePacket, received_bytes: int) -> None:
+    """The caller must then pass on the feedback that the hook asks for."""
+    hooked = w.hooked_qps[qp_id]
+    shown.sender = hooked.sender
+    _sender(w.hooked_nics[hooked.nic], hooked.sender).received_bytes = received_bytes
+    hook = w.controllers[w.qps[qp_id].controller].on_data
+    _call(w, qp_id, hook, address_of(shown), Fault.ON_DATA_RAISED.value)
+
+
 @compiled
 def on_data(w: World, qp_id: int, packet_id: int) -> None:
     """For a packet that was shown as it arrived, and that the transport has since taken."""
     hooked, qp = w.hooked_qps[qp_id], w.qps[qp_id]
-    if hooked.nic == NONE:
-        return
-    nic, shown = w.hooked_nics[hooked.nic], w.headers[packet_id].shown
-    shown.sender = hooked.sender
-    sender = _sender(nic, hooked.sender)
-    sender.received_bytes = qp.receiver.received_bytes + qp.receiver.early_bytes
-    hook = w.controllers[qp.controller].on_data
-    _call(w, qp_id, hook, address_of(shown), Fault.ON_DATA_RAISED.value)
+    if hooked.nic != NONE:
+        received_bytes = qp.receiver.received_bytes + qp.receiver.early_bytes
+        show_data(w, qp_id, w.headers[packet_id].shown, received_bytes)
+        _send_feedback(w, w.hooked_nics[hooked.nic])
 
 
 @compiled
@@ -78,3 +94,4 @@ def on_timer(w: World, qp_id: int) -> None:
         w.hooked_nics[nic_id].shown.timer_us = math.inf
         hook = w.controllers[w.qps[qp_id].controller].on_nic_timer
         _call(w, qp_id, hook, 0, Fault.ON_NIC_TIMER_RAISED.value)
+        _send_feedback(w, w.hooked_nics[nic_id])

@@ -73,6 +73,15 @@ def _plan_request(w: World, qp_id: int) -> None:
         set_timer(w, due_ps, QP_TIMER, qp_id)
 
 
+@inlined
+def tell_of_post(w: World, qp_id: int) -> None:
+    qp = w.qps[qp_id]
+    qp.flow.posted_bytes = qp.sender.posted_bytes
+    hook = w.controllers[qp.controller].on_post
+    if hook != 0:
+        call_hook(w, qp_id, hook, address_of(w.feedback), Fault.ON_POST_RAISED.value)
+
+
 @compiled
 def on_offer(w: World, qp_id: int) -> None:
     """The queue pair has new bytes, or has had feedback."""
@@ -80,10 +89,7 @@ def on_offer(w: World, qp_id: int) -> None:
     if qp.flow.posted_bytes != qp.sender.posted_bytes:
         had_sent_all = qp.flow.posted_bytes == qp.sender.next_seq
         catch_up(w, qp_id, w.run.now_ps)
-        qp.flow.posted_bytes = qp.sender.posted_bytes
-        hook = w.controllers[qp.controller].on_post
-        if hook != 0:
-            call_hook(w, qp_id, hook, address_of(w.feedback), Fault.ON_POST_RAISED.value)
+        tell_of_post(w, qp_id)
         if had_sent_all and _waits_for_credit(w, qp_id):
             w.hooked_qps[qp_id].requested_ps = w.run.now_ps
             _send_request(w, qp_id)

@@ -24,7 +24,7 @@ def hold(w: World, qp_id: int, transfer_id: int, done_bytes: int) -> None:
     """The line must have room."""
     line = w.qps[qp_id].delay_line
     held = _slot(w, line, line.count)
-    # Fluid may learn of an arrival late, and the delay has then run in part.
+    # Fluid may learn of an arrival early, or late, when the delay has run in part.
     held.due_ps = w.run.now_ps + max(1, w.transfers[transfer_id].delay_ps - w.fluid.late_ps)
     held.transfer, held.done_bytes = transfer_id, done_bytes
     line.count += 1

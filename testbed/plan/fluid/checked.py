@@ -7,7 +7,7 @@ import dataclasses
 
 import numpy as np
 
-from ccalgos.registry import Controller
+from ccalgos.registry import Controller, load_controller
 from testbed.model.transport import any_order, go_back_n, selective
 from testbed.plan.fluid.ways import Mask
 from testbed.plan.transports import choose_transport
@@ -33,6 +33,11 @@ def _first_unchecked(network: Network, controller: Controller) -> str | None:
     for key, field in Network.model_fields.items():
         if key not in FREE_KEYS and (value := getattr(network, key)) != (field.default or False):
             return f"network.{key}={str(value).lower()}"
+    if controller.hooks == load_controller("homa").hooks:
+        is_plain = not (network.pfc or network.trimming or network.priority_weights)
+        is_plain &= network.queues == "shared" and not network.ack_every_bytes
+        is_plain &= network.routing == "ecmp" and network.multipath == "onepath"
+        return None if is_plain else "Homa on another network than its own"
     if controller.acts_on_packets:
         return "a controller that acts on packets"
     for signal, is_used in dataclasses.asdict(controller.signals).items():
@@ -50,5 +55,7 @@ def unchecked(plan: Plan) -> dict[str, Mask]:
         for what in dict.fromkeys(filter(None, by_job))
     }
     found[f"NICs above {FASTEST_NIC_GBPS} Gb/s"] = qps["flow"]["line_rate_gbps"] > FASTEST_NIC_GBPS
+    # One flow's time hangs on the packets of lower priorities that it waits for: 7% in one test.
+    found["Homa's plain flows"] = qps["has_hooks"] & plan.world["transfers"]["until_acked"].any()
     found["packets that take a NIC's ports in turn"] = qps["nic_ports"] > 1
     return {f"fluid does not cover {what}": mask for what, mask in found.items()}

@@ -131,8 +131,9 @@ class _Links:
         )
         is_loaded = load > LIGHT_LOAD * bytes_in(PS_PER_S, np.min(self._rates_gbps, axis=0))
         is_bounded = self.data.T @ (self._qps["buffering"] >= BOUNDED) > 0
+        has_levels = self.data.T @ self._qps["has_hooks"] > 0
         has_classes = self._variety(self._qps["traffic_class"]) > 1
-        return is_loaded | is_bounded | has_classes | (self.ways.width > 1)
+        return is_loaded | is_bounded | has_classes | has_levels | (self.ways.width > 1)
 
     def _variety(self, values: NDArray[np.int8]) -> NDArray[np.int64]:
         """Per port, how many different values its data has."""
@@ -150,6 +151,8 @@ class _Links:
         most_loss = RARE_LOSS * (qps["transport_kind"] == KINDS.index(go_back_n))
         kinds = qps["traffic_class"] * 4 + qps["buffering"]
         is_mixed = self._variety(kinds) > self._variety(qps["traffic_class"])
+        is_mixed |= self._variety(qps["has_hooks"]) > 1
+        is_mixed |= (self.data.T @ qps["has_hooks"] > 0) & (self._variety(qps["traffic_class"]) > 1)
         return {
             "a link is tapped": self.crossing(is_tapped),
             "a link loses packets": loss > most_loss,

@@ -67,7 +67,7 @@ class TickNeeds:
         )
         is_too_short = (self._parts > MOST_TICKS_PER_RTT) | (tick_packets < LEAST_TICK_PACKETS)
         # Queues and rings are followed poorly once a tick carries more than a ring's slice.
-        slices = np.ceil(bytes_in(rtt_ps, rates_gbps) / SLICE_BYTES)
+        slices = bytes_in(rtt_ps, rates_gbps) / SLICE_BYTES
         self._parts_for_bytes = np.minimum(MOST_TICKS_PER_RTT, slices)
         is_latency_bound = waits * rtt_ps / 2 / PS_PER_S > MOST_LATENCY_SHARE
         is_hurried = (is_too_short & (self._parts > 1)) | is_latency_bound
@@ -78,7 +78,7 @@ class TickNeeds:
         self._parts = np.minimum(self._parts, np.clip(most_parts, 1, MOST_TICKS_PER_RTT))
 
     def tick_ps(self, chosen: NDArray[np.intp]) -> int:
-        """The fabric's longest round trip, or the largest whole part of it that suits all these."""
+        """The fabric's longest round trip, or the largest part of it that suits all these."""
         parts = np.maximum(self._parts, self._parts_for_bytes)[chosen].max()
         return max(1, round(self._rtt_ps / parts))
 

@@ -41,10 +41,15 @@ def write_rows(plan: Plan, ways: Ways, steps: Steps, carries_packets: Mask) -> I
     by_class["on_nic"] = plan.fabric.is_endpoint[plan.fabric.port_node]
     by_class["carries_packets"] = carries_packets
     rows["buffering"][own] = qps["buffering"][steps.qps]
+    rows["has_levels"][own] = qps["has_hooks"][steps.qps]
     users = np.bincount(own, minlength=len(rows))
     rows["first_hop"] = users.cumsum() - users
     by_class["has_other_classes"] = (users.reshape(classes, count) > 0).sum(axis=0) > 1
+    rows["is_always_served"] = rows["has_other_classes"]
+    world["fluid"]["rows"] = len(rows)
+    world["fluid"]["most_shift"] = world["ports"]["threshold_shift"].max()
     world.allocate("queue_slices", len(rows) * QUEUE_SLICES)
+    world.allocate("busy_hops", users.max() + 1)
     _write_order(plan, np.unique(ports[steps.depths == 0]), np.array(in_switches, int), users > 0)
     _write_pools(plan, ways, steps, own)
     size_rows(plan)
@@ -66,6 +71,9 @@ def size_rows(plan: Plan) -> None:
         world["ports"][name][rows["port"]] for name in ("rate_gbps", "ecn_scale")
     )
     rows["capacity"] = bytes_in(world["fluid"]["tick_ps"], rates_gbps * rows["width"])
+    rows["per_capacity"] = 1 / rows["capacity"]
+    world["pressures"]["calm"] = 0  # until each is next served
+    world["fluid"]["most_capacity"] = bytes_in(world["fluid"]["tick_ps"], rates_gbps.max())
     each_bytes = np.maximum(run["port_queue_bytes"] / ecn_scale, run["least_queue_bytes"])
     rows["limit_bytes"] = np.where(rows["buffering"] >= BOUNDED, each_bytes * rows["width"], np.inf)
 
@@ -83,6 +91,7 @@ def _write_order(plan: Plan, nics: Ids, in_switches: Ids, is_used: Mask) -> None
     world.allocate("port_order", places[-1] + 1)[places] = rows
     fluid["port_words"] = max(fluid["nic_words"], places[-1] // 64 + 1)
     world.allocate("live_ports", fluid["port_words"])
+    world.allocate("pressures", 64 * fluid["port_words"] + 1)
 
 
 def _write_pools(plan: Plan, ways: Ways, steps: Steps, own: Ids) -> None:
@@ -107,5 +116,6 @@ def _write_pools(plan: Plan, ways: Ways, steps: Steps, own: Ids) -> None:
     left = np.array([IMBALANCE_LEFT.get(str(each.multipath), 0) for each in plan.networks.of_job])
     rows["imbalance"][own] = left[jobs] * np.sqrt((rows["width"][own] - 1) / network.entropy_values)
     rows["is_uneven"] = (rows["width"] > 1) & (rows["scatter"] + rows["imbalance"] > 0)
+    rows["is_always_served"] |= rows["is_uneven"]
     world["uneven_pools"] = np.flatnonzero(rows["is_uneven"])
     world["fluid"]["uneven_pools"] = len(world["uneven_pools"])

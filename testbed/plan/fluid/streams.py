@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ccalgos.batch_trial import Listening, listening_of
-from testbed.model.fluid.tables import QUEUE_SLICES
+from ccalgos.interface import PRIORITIES
+from testbed.model.fluid.tables import HOP_PARCELS, QUEUE_SLICES
 from testbed.model.tables import FLUID, NEVER, NONE
 from testbed.model.transport import selective
 from testbed.model.transport.kinds import KINDS
@@ -51,6 +52,7 @@ def write_streams(plan: Plan, ways: Ways, chosen: Ids, tick_ps: int, carries_pac
     streams = world.allocate("streams", len(chosen))
     streams["qp"], streams["controller"] = chosen, own["controller"]
     streams["telemetry"] = controls["telemetry"]
+    streams["is_granted"] = own["has_hooks"]
     streams["wire_factor"] = 1 + controls["header_bytes"] / plan.settings.network.payload_bytes
     streams["payload_share"] = 1 / streams["wire_factor"]
     streams["line_bytes"] = bytes_in(tick_ps, own["flow"]["line_rate_gbps"])
@@ -62,9 +64,15 @@ def write_streams(plan: Plan, ways: Ways, chosen: Ids, tick_ps: int, carries_pac
     hops["row"] = write_rows(plan, ways, steps, carries_packets)
     hops["ingress"] = np.where(steps.depths > 0, np.roll(hops["row"], 1), NONE)
     world.allocate("slice_shares", len(hops) * QUEUE_SLICES)
-    world.allocate("live_streams", len(streams))
-    world.allocate("arriving_streams", len(streams))
+    fluid["stream_hops"] = len(hops)
+    if streams["is_granted"].any():
+        world.allocate("grants", len(streams))
+        world.allocate("levels", len(world["ports"]) * PRIORITIES)
+        world.allocate("parcels", len(hops) * HOP_PARCELS)
+    for name in ("live_streams", "busy_streams", "arriving_streams"):
+        world.allocate(name, len(streams))
     world.allocate("live_hops", len(hops))
+    world.allocate("hop_places", len(hops))["place"] = len(world["pressures"]) - 1
     follow_routes(plan)
     _write_listening(plan, own)
     _write_randomness(plan, own["job"])
@@ -114,7 +122,7 @@ def _write_randomness(plan: Plan, jobs: NDArray[Any]) -> None:
     weights = np.random.default_rng(0).integers(1 << 62, size=streams["hops"].max())
     terms = (1 + places[first_way]) * weights[depths[first_way]]
     signature = np.add.reduceat(terms, streams["first_hop"])
-    streams["phase_random"] = (world["jobs"]["seed"][jobs] ^ signature) >> 1
+    streams["phase_key"] = (world["jobs"]["seed"][jobs] ^ signature) >> 1
 
 
 def _write_listening(plan: Plan, own: NDArray[Any]) -> None:
@@ -127,6 +135,9 @@ def _write_listening(plan: Plan, own: NDArray[Any]) -> None:
     # A selective receiver's ACKs are batches already, and what reads them counts on their size.
     is_selective = own["transport_kind"] == KINDS.index(selective)
     listening[is_selective & (listening == Listening.EACH_TICK)] = Listening.EACH_ACK
+    # Homa reads only its grants, but MLCC sets its priorities from the ACKs.
+    by_acks = np.where(world["controllers"]["uses_mlcc"][own["controller"]], Listening.EACH_TICK, 0)
+    listening = np.where(own["has_hooks"], by_acks, listening)
     packet_bytes = plan.settings.network.payload_bytes * streams["wire_factor"]
     ack_packets = np.ceil(world["controllers"]["ack_every_bytes"][own["controller"]] / packet_bytes)
     streams["ack_stride"] = is_selective * ack_packets * plan.settings.network.payload_bytes - 1
@@ -176,3 +187,4 @@ def _make_room_for_departures(plan: Plan, steps: Steps) -> None:
     ticks += STRAGGLE_TICKS * bool(world["fluid"]["uneven_pools"])
     kept = world["fluid"]["departures_kept"] = 1 << math.ceil(math.log2(math.ceil(ticks) + 1))
     world.allocate("departures", len(world["streams"]) * kept)
+    world["streams"]["first_departure"] = np.arange(len(world["streams"])) * kept

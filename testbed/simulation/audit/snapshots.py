@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from testbed.engines.calendar import pending_events
 from testbed.jit.bundles import fields_of
 from testbed.model import events
-from testbed.model.fluid.tables import QUEUE_SLICES
+from testbed.model.fluid.tables import HOP_PARCELS, QUEUE_SLICES
 from testbed.model.tables import NEVER, World
 from testbed.plan.workload import expected_bytes
 from testbed.plan.world import Plan
@@ -60,7 +60,9 @@ class Snapshot:
 
 
 def _states_by_address(plan: Plan) -> list[NDArray[Any]]:
-    return [*plan.memory.states, *plan.transport_states]
+    hooks = plan.hook_memory
+    at_nics = [records for nic in hooks.nics for records in (nic.state, nic.senders)]
+    return [*plan.memory.states, *plan.transport_states, *hooks.port_states.values(), *at_nics]
 
 
 def _rows_in_use(plan: Plan) -> dict[str, Any]:
@@ -71,14 +73,18 @@ def _rows_in_use(plan: Plan) -> dict[str, Any]:
         world["fluid_ports"]["slices"].nonzero()[0],
         world["stream_hops"]["backlog"].nonzero()[0],
     )
-    shares = (hops[:, None] * QUEUE_SLICES + slots).ravel()
+    shares = (hops[:, None] + slots * len(world["stream_hops"])).ravel()
+    parcelled = world["stream_hops"]["parcels"].nonzero()[0]
     return {
         "packets": slice(packets),
         "telemetry": slice(packets * world["run"]["telemetry_stride"]),
         "sacks": slice(packets),
         "headers": slice(packets),
         "blocks": slice(int(world["run"]["blocks_used"])),
-        "queue_slices": (ports[:, None] * QUEUE_SLICES + slots).ravel(),
+        "queue_slices": (ports[:, None] + slots * len(world["fluid_ports"])).ravel(),
+        "parcels": (
+            parcelled[:, None] + np.arange(HOP_PARCELS) * len(world["stream_hops"])
+        ).ravel(),
         "slice_shares": shares[world["slice_shares"]["size"][shares] > 0],
     }
 
