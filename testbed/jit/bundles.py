@@ -10,10 +10,9 @@ from typing import Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 import numpy as np
 from numpy.typing import NDArray
 
-from ccalgos.records import dtype_of
+from ccalgos.records import CACHE_LINE_BYTES, dtype_of
 
 Row = TypeVar("Row")
-CACHE_LINE_BYTES = 64
 
 
 class Table(Generic[Row]):

@@ -22,7 +22,8 @@ from numba.core.typing.templates import infer_global as typed_operator
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, models, register_model
 
-from testbed.jit.bundles import CACHE_LINE_BYTES, fields_of
+from ccalgos.records import CACHE_LINE_BYTES
+from testbed.jit.bundles import fields_of
 
 __all__ = ["CFunc", "NumbaWarning", "trailing_zeros"]  # passed on as they are
 

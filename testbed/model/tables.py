@@ -4,14 +4,11 @@ Times are integer picoseconds; a missing row is NONE.
 """
 
 from enum import IntEnum
-from typing import Annotated
-
-import numpy as np
 
 from ccalgos.interface import Feedback, Flow
 from ccalgos.mlcc import Part
 from ccalgos.packets import SwitchPort
-from ccalgos.records import Int8, Int32
+from ccalgos.records import Int8, Int32, WholeLines
 from testbed.jit.bundles import Bundle, Table
 from testbed.model.fabric.tables import (
     BufferUse,
@@ -154,7 +151,7 @@ class Counters:
     repaths: int
 
 
-class QueuePair:
+class QueuePair(WholeLines):
     """Both ends of a connection. Its bytes form one stream for the whole job."""
 
     last_feedback_ps: int
@@ -186,7 +183,6 @@ class QueuePair:
     server_link: ServerLink
     delay_line: DelayLine
     counters: Counters
-    padding: Annotated[int, (np.int64, 2)]  # to nine cache lines, so that each row starts on one
 
 
 class World(Bundle):

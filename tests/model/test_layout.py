@@ -2,8 +2,7 @@
 
 import pytest
 
-from ccalgos.records import dtype_of
-from testbed.jit.bundles import CACHE_LINE_BYTES
+from ccalgos.records import CACHE_LINE_BYTES, dtype_of
 from testbed.model.tables import FluidPort, Packet, Port, QueuePair, Stream
 
 

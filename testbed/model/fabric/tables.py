@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 
 from ccalgos.packets import OWN_FIELDS, BasePacket
-from ccalgos.records import Int8, Int16, Int32
+from ccalgos.records import Int8, Int16, Int32, WholeLines
 
 PACKET_LINES, PORT_LINES = 1, 2  # the cache lines that hold these rows' busy fields
 
@@ -78,7 +78,7 @@ class Hop:
     shared_bytes: int  # sent right behind another job's data
 
 
-class Port:
+class Port(WholeLines):
     """One direction of a link. Its opposite is port `id ^ 1`."""
 
     busy_until_ps: int
@@ -112,7 +112,6 @@ class Port:
     marks: int
     leaving_until_ps: int  # under `RunState.holds_until_sent`: the last data packet to leave
     leaving: int
-    padding: Annotated[int, (np.int64, 1)]  # to three cache lines, so that each row starts on one
 
 
 class Queue:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import numpy as np
 
-from ccalgos.records import Int8, Int32
+from ccalgos.records import Int8, Int32, WholeLines
 from testbed.model.fabric.tables import Header
 
 QUEUE_SLICES = 62  # each has a bit in `FluidPort.used_slots`
@@ -75,7 +75,7 @@ class JobProgress:
     reached_ps: int
 
 
-class Stream:
+class Stream(WholeLines):
     """A fast-forwarded queue pair. Fields that are used together share a cache line."""
 
     # What this tick has found on its way through the ports.
@@ -169,7 +169,6 @@ class Stream:
     hash_key: int
     handed_over_bytes: int  # received when it last became packets
     link_count_offset: float  # from INT's running total to its first switch's, from then on
-    padding: Annotated[int, (np.int64, 5)]  # to nine cache lines, so that each row starts on one
 
 
 class Grants:
@@ -252,7 +251,7 @@ class LiveHop:
     stream: Int32
 
 
-class FluidPort:
+class FluidPort(WholeLines):
     """One class of data at one port, or at a pool of equal ports that packets are spread over."""
 
     capacity: float
@@ -313,7 +312,6 @@ class FluidPort:
     straggle_ticks: float  # the longest wait, beyond the mean
     random: int
     first_member: int
-    padding: Annotated[int, (np.int64, 4)]  # to five cache lines, so that each row starts on one
 
 
 class HopPlace:
