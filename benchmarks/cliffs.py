@@ -2,6 +2,7 @@
 
     python benchmarks/cliffs.py cost [CASE ...]
     python benchmarks/cliffs.py speed
+    python benchmarks/cliffs.py command [CC]
     python benchmarks/cliffs.py accuracy [--first N --count N] [--keep DIR] [CASE ...]
 
 `cost` runs each case on 288 GPUs for a few seconds, in the default mode but with no audit. It gives
@@ -14,13 +15,15 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import gettempdir
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import click
 import pandas as pd
+import tomli_w
 from fast_forward import BOUNDS, is_within, keep_option, pair_errors, set_up, spread
 from random_scenarios import Pair, random_pair
+from scale import cost_of as command_cost
 
 from testbed.scenario.loading import load_scenario
 from testbed.simulation.modes import Mode
@@ -45,6 +48,7 @@ RINGS = {
 }
 # A made-up mix: half of the flows are under 20 kB, and most of the bytes are in those over 1 MB.
 FLOW_SIZES = "0 0\n20000 50\n200000 70\n1000000 85\n10000000 100\n"
+IDLE_HOOK = "def on_send(flow, state, params, packet):\n    pass\n"
 FIRST_FRESH = 3000  # earlier pairs guided the design
 
 
@@ -85,6 +89,16 @@ def background(scenario: Table) -> None:
     scenario["iterations"] //= 3  # its packets never pause
 
 
+def hook_first_job(scenario: Table, cc: str) -> None:
+    """The same controller with a hook that does nothing, which keeps that job's packets."""
+    base = cc.partition("+")[0]
+    path = Path(gettempdir(), f"cc_testbed_hooked_{base}.py")
+    path.write_text(f"from ccalgos.{base} import *\n{IDLE_HOOK}")
+    first, *others = scenario["jobs"]
+    rest = [first | {"copies": first["copies"] - 1}] if first.get("copies", 1) > 1 else []
+    scenario["jobs"] = [first | {"copies": 1, "controller": str(path)}, *rest, *others]
+
+
 def shorten(every: int) -> Callable[[Table], None]:
     """Every nth job gets a fiftieth of its compute and bytes, so that latency matters to it."""
 
@@ -102,6 +116,7 @@ class Case:
     change: Callable[[Table], None]
     controllers: tuple[str, ...] = ("dcqcn", "timely", "hpcc", "dctcp", "swift", "dcqcn+mlcc")
     family: str = "many jobs"
+    has_awkward_job: bool = False
 
 
 WITHOUT_INT = ("dcqcn", "timely", "dctcp", "swift", "dcqcn+mlcc")
@@ -123,20 +138,23 @@ CASES = {
     "background": Case(background),
     "short-jobs": Case(shorten(every=1)),
     "some-short-jobs": Case(shorten(every=2)),
+    "one-job-of-packets": Case(network(), ("dcqcn", "timely", "dctcp"), has_awkward_job=True),
     "dumbbell": Case(network(), ("dcqcn", "timely", "dctcp", "swift"), "dumbbell"),
 }
 
 
-def changed(scenario: Table, case: Case) -> Table:
+def changed(scenario: Table, case: Case, cc: str) -> Table:
     scenario = copy.deepcopy(scenario)
     case.change(scenario)
+    if case.has_awkward_job:
+        hook_first_job(scenario, cc)
     return scenario
 
 
 def large_cases() -> Iterator[tuple[str, Table, str]]:
     for name, case in CASES.items():
         if case.family != "dumbbell":
-            yield name, changed(RINGS, case), case.controllers[0]
+            yield name, changed(RINGS, case, case.controllers[0]), case.controllers[0]
     job = {"periodic": {"compute_ms": 50, "size_mb": 400}, "copies": 2, "start_jitter_ms": 10}
     dumbbell = {"topology": {"kind": "dumbbell"}, "jobs": [job]}
     yield "dumbbell", RINGS | dumbbell, "dcqcn"
@@ -194,6 +212,19 @@ def speed() -> None:
             )
 
 
+@main.command()
+@click.argument("cc", default="dcqcn")
+def command(cc: str) -> None:
+    """The whole command: start-up, the runs alone, the split of lost time and the report."""
+    costs_s = {}
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "rings.toml")).write_text(tomli_w.dumps(RINGS | {"iterations": 1}))
+        for mode in ("--exact", "--fast-forward", "default"):
+            words = "replay", path, "--cc", cc, "--processes=1", "--out", Path(folder, mode)
+            costs_s[mode], _ = command_cost(*words, *[mode] * mode.startswith("--"))
+            print(f"| {mode} | {costs_s[mode]:.0f} s | {costs_s['--exact'] / costs_s[mode]:.0f}x |")
+
+
 def pairs_of(case: Case, first: int, count: int) -> Iterator[Pair]:
     pairs = (random_pair(number) for number in range(first, first + 100 * count))
     usable = (pair for pair in pairs if pair.family == case.family and pair.controller != "mixed")
@@ -201,7 +232,7 @@ def pairs_of(case: Case, first: int, count: int) -> Iterator[Pair]:
     for index, pair in zip(range(count), usable, strict=False):
         cc = case.controllers[index % len(case.controllers)]
         shorter = pair.scenario | {"iterations": pair.scenario["iterations"] // 3}
-        yield replace(pair, controller=cc, cc=cc, scenario=changed(shorter, case))
+        yield replace(pair, controller=cc, cc=cc, scenario=changed(shorter, case, cc))
 
 
 @main.command()

@@ -162,7 +162,8 @@ def check_module(module: ModuleType) -> None:
     if hasattr(module, "Params"):
         _check_params(module, signals)
     for name in RECORD_BASES if hooks.keys() - RATE_HOOKS else ["State"]:
-        if hasattr(module, name):
+        # Without a receiver, a file may use that name for something else, as DCQCN does.
+        if hasattr(module, name) and (name != "Sender" or "on_data" in hooks):
             _check_record(module, name)
 
 

@@ -45,10 +45,9 @@ def _on_port_wake(w: World, port_id: int) -> None:
     if port.wake_ps != now_ps:
         return
     port.wake_ps = NEVER
-    if port.busy_until_ps <= now_ps:
-        send_next_frame(w, port_id)
+    next_ps = send_next_frame(w, port_id) if port.busy_until_ps <= now_ps else now_ps
     if has_frames_to_send(port):
-        wake_port(w, port_id, now_ps)
+        wake_port(w, port_id, next_ps)
     else:
         send_next_data(w, port_id)
 

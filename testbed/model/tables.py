@@ -17,6 +17,7 @@ from testbed.model.fabric.tables import (
     Packet,
     Port,
     Queue,
+    SharedPort,
     Switch,
     Telemetry,
 )
@@ -200,6 +201,7 @@ class World(Bundle):
     buffer_uses: Table[BufferUse]  # likewise
     deficits: Table[int]  # likewise, if ports take turns: the bytes left of a class's turn
     switches: Table[Switch]
+    shared_ports: Table[SharedPort]  # by port, if packets can meet fluid
     classes: Table[int]  # by priority
     turn_bytes: Table[int]  # by class
     shown_port: SwitchPort

@@ -1,6 +1,7 @@
 """What a switch writes on a data packet, ECN and INT, from the queue that it leaves behind."""
 
 from testbed.jit.compiler import inlined
+from testbed.model.fabric.beside_fluid import all_sent_bytes, whole_queue_bytes
 from testbed.model.fabric.link import port_uniform
 from testbed.model.fabric.tables import Marking, Packet, Port
 from testbed.model.tables import NONE, World
@@ -18,8 +19,7 @@ def mark_probability(queue_bytes: float, marking: Marking) -> float:
 
 @inlined
 def mark(w: World, port: Port, packet: Packet, class_bytes: int) -> None:
-    fluid_bytes = port.fluid_wait_ps / port.clocks_per_byte if port.fluid_wait_ps else 0.0
-    queue_bytes = (class_bytes + fluid_bytes) * port.ecn_scale
+    queue_bytes = class_bytes * port.ecn_scale
     if queue_bytes > w.run.lowest_kmin_bytes and not packet.marked:
         qp = w.qps[packet.qp]
         setup = w.controllers[qp.controller]
@@ -35,7 +35,7 @@ def write_telemetry(w: World, port_id: int, packet_id: int) -> None:
     port, packet = w.ports[port_id], w.packets[packet_id]
     record = w.telemetry[packet_id * w.run.telemetry_stride + packet.telemetry_hops]
     record.time_ps = w.run.now_ps
-    record.sent_bytes = port.sent_bytes
-    record.queue_bytes = port.queue_bytes
+    record.sent_bytes = all_sent_bytes(w, port_id)
+    record.queue_bytes = whole_queue_bytes(w, port_id, port.queue_bytes)
     record.port = port_id
     packet.telemetry_hops += 1

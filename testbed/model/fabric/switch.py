@@ -2,6 +2,7 @@
 
 from testbed.jit.compiler import compiled, inlined
 from testbed.jit.numba_internals import prefetch
+from testbed.model.fabric.beside_fluid import note_joining_time, turn_ps, whole_queue_bytes
 from testbed.model.fabric.buffer import admit, release, send_pause_frame
 from testbed.model.fabric.hooks import call_switch_hook
 from testbed.model.fabric.link import port_uniform, transmit, wake_port
@@ -43,7 +44,8 @@ def _send_data(w: World, port_id: int, packet_id: int, class_bytes: int) -> None
     port, packet = w.ports[port_id], w.packets[packet_id]
     is_marked_later = w.run.holds_until_sent and port.delay_ps > 0  # it must still be on the link
     if packet.kind == DATA:
-        if class_bytes | port.fluid_wait_ps and not is_marked_later:
+        class_bytes = whole_queue_bytes(w, port_id, class_bytes)
+        if class_bytes and not is_marked_later:
             mark(w, port, packet, class_bytes)
         if packet.telemetry_hops != NONE:
             write_telemetry(w, port_id, packet_id)
@@ -81,8 +83,11 @@ def _send_queued(w: World, port_id: int, traffic_class: int) -> None:
 
 
 @inlined
-def send_next_frame(w: World, port_id: int) -> None:
-    """From a free port. Pause frames go first, then control packets, then the data classes."""
+def send_next_frame(w: World, port_id: int) -> int:
+    """From a free port. Pause frames go first, then control packets, then the data classes.
+
+    Returns the earliest time for the next.
+    """
     port = w.ports[port_id]
     classes = ready_classes(port)
     if w.run.holds_until_sent:
@@ -92,7 +97,12 @@ def send_next_frame(w: World, port_id: int) -> None:
     elif classes:
         is_contested = classes & (classes - 1) != 0 and w.run.takes_turns
         traffic_class = take_turn(w, port_id, classes) if is_contested else first_class(classes)
+        if port.fluid_wait_ps and traffic_class != CONTROL_CLASS:
+            due_ps = turn_ps(w, port_id, traffic_class)
+            if due_ps > w.run.now_ps:
+                return due_ps
         _send_queued(w, port_id, traffic_class)
+    return w.run.now_ps
 
 
 @compiled
@@ -130,15 +140,17 @@ def forward(w: World, ingress_id: int, packet_id: int) -> None:
     if traffic_class == CONTROL_CLASS:
         forward_control(w, port_id, packet_id)
         return
-    if port.fluid_wait_ps and port.queue_bytes == 0:
-        port.busy_until_ps = max(port.busy_until_ps, w.run.now_ps + port.fluid_wait_ps)
+    if w.fluid.has_shared_ports:
+        w.shared_ports[port_id].joined_bytes += packet.size_bytes
     may_send = not is_paused(port, traffic_class)
-    if port.busy_until_ps <= w.run.now_ps and may_send and not has_frames_to_send(port):
+    is_free = port.busy_until_ps <= w.run.now_ps and not port.fluid_wait_ps
+    if is_free and may_send and not has_frames_to_send(port):
         _send_data(w, port_id, packet_id, 0)
         return
     if packet.buffering >= BOUNDED:
         enqueue_bounded(w, port_id, packet_id)
     elif admit(w, ingress_id, packet):
+        note_joining_time(w, packet)
         enqueue_data(w, port_id, packet_id)
     else:
         drop_for_room(w, packet_id)

@@ -36,7 +36,7 @@ class Packet:
     hop: Int32  # the hop that it is on or queued for
     ingress: Int32  # the port whose share of the switch buffer it holds
     psn: Int32
-    previous: Int32  # in a port's own queue
+    previous: Int32  # in a port's own queue; in a shared buffer, when it joined the queue
     route_key: Int32  # what switches hash
     size_bytes: Int16
     payload_bytes: Int16
@@ -49,6 +49,18 @@ class Packet:
     asks_for_ack: bool
     is_last_hop: bool  # where it was trimmed
     has_switch_hook: bool
+
+
+class SharedPort:
+    """What packets and fast-forwarded bytes know of each other at one port."""
+
+    joined_bytes: int  # of data packets, in all
+    counted_bytes: int  # of those, by fluid
+    counted_bypass_bytes: int
+    queue_bytes: int  # of both
+    fluid_bytes: float  # sent until `since_ps`,
+    fluid_speed: float  # and in each picosecond from then on
+    since_ps: int
 
 
 class Header:
@@ -86,7 +98,7 @@ class Port(WholeLines):
     clocks_per_byte: float
     sent_bytes: int
     queue_bytes: int  # of all data classes
-    fluid_wait_ps: int  # what fast-forwarded bytes in its queue add to a packet's wait
+    fluid_wait_ps: int  # of its queue's head, while it shares that with fast-forwarded bytes
     last_job: Int32
     queued: ClassMask  # has packets
     offered: ClassMask  # at a NIC: has queue pairs with bytes to send

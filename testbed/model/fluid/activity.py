@@ -2,6 +2,7 @@
 
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.events import TICK, set_timer
+from testbed.model.fluid.beside_packets import begin_sharing, end_sharing
 from testbed.model.fluid.feedback import end_rest
 from testbed.model.fluid.grants import tell_of_post
 from testbed.model.fluid.pressure import press_nic, set_calm_pressure
@@ -47,8 +48,9 @@ def _list_hop(w: World, hop_id: int) -> None:
     w.hop_places[hop_id].place = fluid.place if hop.queues else 64 * w.fluid.port_words
     bit = 1 << (fluid.place & 63)
     if hop.queues:
-        if fluid.live_hops == 0:  # packets that passed meanwhile took nothing from fluid
-            fluid.packet_bytes = w.ports[fluid.port].sent_bytes
+        if fluid.live_hops == 0:
+            if fluid.carries_packets:
+                begin_sharing(w, fluid)
             w.live_ports[fluid.place >> 6] |= bit
             # Its first user has not pressed on it for this tick.
             w.pressures[fluid.place].load = fluid.capacity
@@ -60,6 +62,8 @@ def _list_hop(w: World, hop_id: int) -> None:
         if fluid.live_hops == 0:
             fluid.output = fluid.demand = 0.0
             fluid.is_near_pause = False
+            if fluid.carries_packets:
+                end_sharing(w, fluid)
             w.live_ports[fluid.place >> 6] &= ~bit
     moved, entry = w.stream_hops[moved_id], w.live_hops[place]
     moved.live_place, entry.stream_hop, entry.stream = place, moved_id, moved.stream

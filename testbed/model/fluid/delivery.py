@@ -4,7 +4,7 @@ from testbed.jit.compiler import compiled, inlined
 from testbed.model.events import FLUID_ARRIVAL, set_timer
 from testbed.model.fluid.departures import departure_ps
 from testbed.model.fluid.tables import Stream
-from testbed.model.jobs.transfers import pass_on
+from testbed.model.jobs.transfers import count_progress, pass_on
 from testbed.model.tables import FLUID, NEVER, QueuePair, World
 
 
@@ -24,15 +24,12 @@ def _due_ps(w: World, stream: Stream, qp: QueuePair) -> int:
 
 @inlined
 def receive(w: World, qp: QueuePair, position: int) -> None:
-    progress, new_bytes = w.job_progress[qp.job], position - qp.receiver.received_bytes
+    new_bytes = position - qp.receiver.received_bytes
     qp.receiver.received_bytes = position
     w.fluid.received_bytes += new_bytes
-    progress.received_bytes += new_bytes
     if w.fluid.received_bytes >= w.fluid.stop_at_bytes:
         w.run.budget = 0
-    if progress.received_bytes >= progress.watched_bytes:
-        progress.watched_bytes, progress.reached_ps = NEVER, w.run.now_ps
-        w.run.budget = 0
+    count_progress(w, qp.job, new_bytes)
 
 
 @compiled

@@ -4,6 +4,7 @@ import math
 
 from testbed.jit.compiler import compiled
 from testbed.model.events import QP_TIMER, set_timer
+from testbed.model.fabric.beside_fluid import all_sent_bytes
 from testbed.model.fabric.buffer import is_pausing
 from testbed.model.fabric.switch import forward
 from testbed.model.fabric.tables import DATA
@@ -40,9 +41,9 @@ def _restart(w: World, stream: Stream) -> None:
         qp.cnp.due_ps = max(now_ps, qp.cnp.due_ps)
         set_timer(w, qp.cnp.due_ps, QP_TIMER, stream.qp)
     if stream.hops > 1:
-        first_switch = w.ports[w.fluid_ports[w.stream_hops[stream.first_hop + 1].row].port]
+        first_switch = w.fluid_ports[w.stream_hops[stream.first_hop + 1].row].port
         link_count = stream.link_count_ticks * stream.line_bytes
-        stream.link_count_offset = link_count - first_switch.sent_bytes
+        stream.link_count_offset = link_count - all_sent_bytes(w, first_switch)
     stream.moving = draw(stream)  # from here on, the packets that it is owed in queues
 
 

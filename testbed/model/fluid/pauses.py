@@ -3,6 +3,7 @@
 from testbed.jit.compiler import compiled, inlined
 from testbed.model.fabric.buffer import pfc_threshold_bytes
 from testbed.model.fabric.tables import LOSSY
+from testbed.model.fluid.beside_packets import bypassed_bytes
 from testbed.model.fluid.classes import class_capacity
 from testbed.model.fluid.packet_effects import draw
 from testbed.model.fluid.pressure import set_calm_pressure
@@ -116,8 +117,7 @@ def data_capacity(w: World, fluid: FluidPort, from_ps: float, demand: float) -> 
     """From `from_ps` to the tick's end."""
     capacity = fluid.capacity - w.fluid_ports[fluid.port].ack_load
     if fluid.carries_packets:
-        capacity -= w.ports[fluid.port].sent_bytes - fluid.packet_bytes
-        fluid.packet_bytes = w.ports[fluid.port].sent_bytes
+        capacity -= bypassed_bytes(w, fluid)
     if fluid.has_other_classes:
         capacity = class_capacity(w, fluid, capacity, demand)
     capacity = max(0.0, capacity) * (w.run.now_ps - from_ps) * w.fluid.ticks_per_ps

@@ -31,17 +31,22 @@ def press_nic(w: World, stream: Stream, speed: float) -> None:
 
 
 @inlined
+def add_passing(w: World, fluid: FluidPort, change: float, squares_change: float) -> None:
+    tick = w.fluid.ticks & TICK_MASK
+    kept, fluid.passing_tick = fluid.passing_tick == tick, tick
+    fluid.passing = fluid.passing * kept + change
+    fluid.passing_squares = fluid.passing_squares * kept + squares_change
+    fluid.passed_bytes += change
+
+
+@inlined
 def _count_passing(w: World, stream: Stream, from_hop: int, moving: float) -> None:
     """In whole bytes, so that no sum depends on the streams' order and equal ports stay equal."""
-    moving, before, tick = np.rint(moving), np.rint(stream.moving), w.fluid.ticks & TICK_MASK
-    change, squares_change = moving - before, moving**2 - before**2
+    moving, before = np.rint(moving), np.rint(stream.moving)
     for index in range(from_hop, stream.first_hop + stream.hops):
         hop = w.stream_hops[index]
-        fluid, hop.output = w.fluid_ports[hop.row], moving
-        kept, fluid.passing_tick = fluid.passing_tick == tick, tick
-        fluid.passing = fluid.passing * kept + change
-        fluid.passing_squares = fluid.passing_squares * kept + squares_change
-        fluid.passed_bytes += change
+        hop.output = moving
+        add_passing(w, w.fluid_ports[hop.row], moving - before, moving**2 - before**2)
 
 
 @inlined

@@ -6,6 +6,7 @@ from testbed.jit.compiler import compiled, inlined
 from testbed.jit.numba_internals import prefetch, trailing_zeros
 from testbed.model.fabric.signals import mark_probability
 from testbed.model.fabric.tables import TRIMMABLE
+from testbed.model.fluid.beside_packets import joined_bytes, tell_each_other
 from testbed.model.fluid.departures import between
 from testbed.model.fluid.levels import pass_levels
 from testbed.model.fluid.losses import trim
@@ -87,7 +88,7 @@ def _pass_queue(
         whole += 1
     fluid.slices -= whole
     after = before + arrived - fluid.output if fluid.slices else 0.0
-    fluid.wait_ps, port.fluid_wait_ps = wait_ps, int(wait_ps) * fluid.carries_packets
+    fluid.wait_ps = wait_ps
     port.peak_queue_bytes = max(port.peak_queue_bytes, int(after * each))
     # A packet is marked by the whole packets behind it.
     marking_bytes = ((before + after) * each - w.run.payload_bytes) / 2 * port.ecn_scale
@@ -158,7 +159,7 @@ def _pass_queue(
             if hazard > stream.mark_hazard:
                 stream.marking_port = row
             stream.mark_hazard += hazard
-    fluid.backlog = backlog
+    fluid.backlog = after if fluid.carries_packets else backlog
 
 
 @inlined
@@ -181,6 +182,13 @@ def serve(w: World, row: int) -> None:
         arrived += stream.moving
         from_ps = min(from_ps, stream.start_ps if stream.moving > 0 else math.inf)
         until_ps = max(until_ps, stream.end_ps * (stream.moving > 0))
+    packet_bytes = joined_bytes(w, fluid) if fluid.carries_packets else 0
+    if packet_bytes:
+        arrived, from_ps, until_ps = (
+            arrived + packet_bytes,
+            w.fluid.tick_start_ps,
+            float(w.run.now_ps),
+        )
     busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
     capacity = data_capacity(w, fluid, busy_from_ps, fluid.backlog + arrived)
     excess = fluid.backlog + arrived - capacity - fluid.limit_bytes
@@ -194,11 +202,12 @@ def serve(w: World, row: int) -> None:
         else:
             call_for_packets(w)
     fluid.output = min(capacity, fluid.backlog + arrived)
-    if not (fluid.slices or arrived > capacity + CRUMB_BYTES):
-        return
-    if fluid.has_levels:
+    has_queue = fluid.slices > 0 or arrived > capacity + CRUMB_BYTES
+    if has_queue and fluid.has_levels:
         pass_levels(w, fluid, users, capacity, busy_from_ps)
-        return
-    if arrived > 0:
-        _join_queue(w, row, arrived, from_ps, until_ps)
-    _pass_queue(w, row, users, capacity, arrived, busy_from_ps)
+    elif has_queue:
+        if arrived > 0:
+            _join_queue(w, row, arrived, from_ps, until_ps)
+        _pass_queue(w, row, users, capacity, arrived, busy_from_ps)
+    if fluid.carries_packets:
+        tell_each_other(w, fluid, users)

@@ -35,6 +35,7 @@ class PacketEffects:
 
 
 class Fluid:
+    has_shared_ports: bool  # packets can meet it
     tick_ps: int
     ticks_per_ps: float
     ticks_per_rtt: float  # in the fabric's longest base round trip
@@ -73,6 +74,7 @@ class JobProgress:
     received_bytes: int
     watched_bytes: int  # NEVER once it is reached
     reached_ps: int
+    is_of_packets: bool  # it has no stream but meets some, so its arrived slices count instead
 
 
 class Stream(WholeLines):
@@ -296,7 +298,6 @@ class FluidPort(WholeLines):
     has_levels: bool  # its streams set their own priorities
     held_before: float
     pauses: float  # the fraction of a pause not yet counted
-    packet_bytes: int  # what the port had sent as packets by the last tick
 
     # With other classes.
     weight: float

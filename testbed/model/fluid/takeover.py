@@ -3,6 +3,7 @@
 import math
 
 from testbed.jit.compiler import compiled
+from testbed.model.fabric.beside_fluid import all_sent_bytes
 from testbed.model.fluid.activity import fall_idle, wake_stream
 from testbed.model.fluid.losses import draw_next_loss
 from testbed.model.tables import FLUID, NEVER, World
@@ -32,8 +33,8 @@ def _take_over(w: World, stream_id: int) -> None:
         grants.arrived, grants.early_bytes, grants.is_followed = position, 0.0, False
         grants.unasked_from = grants.unasked_until = position
     if stream.hops > 1:
-        first_switch = w.ports[w.fluid_ports[w.stream_hops[stream.first_hop + 1].row].port]
-        link_count = first_switch.sent_bytes + stream.link_count_offset
+        first_switch = w.fluid_ports[w.stream_hops[stream.first_hop + 1].row].port
+        link_count = all_sent_bytes(w, first_switch) + stream.link_count_offset
         stream.link_count_ticks = link_count / stream.line_bytes
     fall_idle(w, stream)
     if qp.sender.posted_bytes > position:

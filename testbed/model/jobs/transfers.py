@@ -1,6 +1,6 @@
 """Messages on queue pairs: posted as their feeders allow, finished in order."""
 
-from testbed.jit.compiler import compiled
+from testbed.jit.compiler import compiled, inlined
 from testbed.model.fluid.activity import wake_stream
 from testbed.model.host.controller import start_controller
 from testbed.model.host.nic import offer
@@ -8,7 +8,7 @@ from testbed.model.host.server_link import copy_next_slice
 from testbed.model.jobs.delays import arm_for_oldest, hold, is_oldest_due, take_oldest
 from testbed.model.jobs.tables import LOCKSTEP, MOVED, Transfer
 from testbed.model.jobs.tasks import finish, poke
-from testbed.model.tables import FLUID, NEVER, NONE, SERVER_LINK, QueuePair, World
+from testbed.model.tables import FLUID, NEVER, NONE, PACKETS, SERVER_LINK, QueuePair, World
 
 
 @compiled
@@ -96,6 +96,16 @@ def _release_oldest_held(w: World, qp_id: int) -> None:
     _release(w, held.transfer, held.done_bytes)
 
 
+@inlined
+def count_progress(w: World, job: int, new_bytes: int) -> None:
+    """For the audit of fast-forward."""
+    progress = w.job_progress[job]
+    progress.received_bytes += new_bytes
+    if progress.received_bytes >= progress.watched_bytes:
+        progress.watched_bytes, progress.reached_ps = NEVER, w.run.now_ps
+        w.run.budget = 0
+
+
 @compiled
 def pass_on(w: World, qp_id: int) -> None:
     """The queue pair reached its milestone."""
@@ -106,6 +116,7 @@ def pass_on(w: World, qp_id: int) -> None:
         transfer_id = qp.messages.oldest
         transfer = w.transfers[transfer_id]
         done_bytes = min(qp.receiver.received_bytes - transfer.base, transfer.size_bytes)
+        before = qp.messages.arrived_bytes
         if done_bytes < transfer.size_bytes:
             done_bytes -= done_bytes % transfer.slice_bytes
             qp.messages.arrived_bytes = done_bytes
@@ -115,6 +126,12 @@ def pass_on(w: World, qp_id: int) -> None:
             qp.messages.arrived_bytes = 0
             qp.messages.oldest = transfer.next
         _set_milestone(w, qp)
+        if (
+            w.fluid.has_shared_ports
+            and qp.carrier == PACKETS
+            and w.job_progress[qp.job].is_of_packets
+        ):
+            count_progress(w, qp.job, done_bytes - before)
         if transfer.delay_ps == 0:
             _release(w, transfer_id, done_bytes)
             continue

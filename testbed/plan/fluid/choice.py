@@ -2,6 +2,7 @@
 
 import graphlib
 from collections.abc import Collection, Mapping
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +62,8 @@ def fast_forward(
     rtt_bytes = bytes_in(rtt_ps, qps["flow"]["line_rate_gbps"])
     on_fabric = qps["carrier"] == PACKETS
     is_long = on_fabric & (largest > rtt_bytes * nic_shares(plan))
-    unsafe = {**held, **unchecked(plan)}
+    own_reasons = unchecked(plan)  # they need not hold others
+    unsafe = {**held, **own_reasons}
     if not (is_long & ~np.any(list(unsafe.values()), axis=0)).any():
         return next((why for why, mask in unsafe.items() if (mask & is_long).any()), None)
 
@@ -73,7 +75,8 @@ def fast_forward(
     is_unfit = links.crossing(links.unfit_for_packets(small)) | (is_hasty & meets_long)
     bulk = is_long | (small & is_unfit)
     needs = TickNeeds(plan, bulk, links.ways)
-    unsafe |= links.unsafe(bulk, tapped_links)
+    own_reasons |= links.own_reasons(tapped_links)
+    unsafe |= own_reasons | links.unsafe(bulk)
     unsafe["its flows or phases last only a few round trips"] = needs.needs_packets
     slots_ps = world["jobs"]["slot_ps"][qps["job"]]
     is_hurried = (slots_ps > 0) & (slots_ps < SLOT_RTTS * rtt_ps)
@@ -84,14 +87,18 @@ def fast_forward(
         setups = world["controllers"][qps["controller"]]
         can_lock = is_few & (setups["uses_mlcc"] | setups["telemetry"]) & links.rivalled(bulk)
         unsafe["only a few flows meet (see network.skip_few_flows)"] = can_lock
-    stays = bulk & np.any(list(unsafe.values()), axis=0)
-    chosen = np.flatnonzero(bulk & ~np.isin(group, group[stays]))
+    beside = links.beside_fluid(bulk & np.any(list(own_reasons.values()), axis=0), bulk, group)
+    masks = [mask & ~beside if why in own_reasons else mask for why, mask in unsafe.items()]
+    is_fluid = bulk & ~beside & ~np.isin(group, group[bulk & np.any(masks, axis=0)])
+    chosen = np.flatnonzero(is_fluid)
     if links.data[chosen].nnz > MAX_STREAM_HOPS:
         return "there are too many queue pairs"
     try:
         if len(chosen):
-            carries_packets = links.uses.T @ (on_fabric & ~bulk) > 0
+            carries_packets = links.uses.T @ (on_fabric & ~is_fluid) > 0
             write_streams(plan, links.ways, chosen, needs.tick_ps(chosen), carries_packets)
+            meeting = qps["job"][beside & np.isin(group, group[chosen])]
+            world["job_progress"]["is_of_packets"][np.setdiff1d(meeting, qps["job"][chosen])] = True
     except graphlib.CycleError:
         return "routes form a cycle, in which PFC can deadlock"
     return next((why for why, mask in unsafe.items() if (mask & bulk).any()), None)
@@ -116,7 +123,7 @@ class _Links:
         return self.uses @ pools > 0
 
     def groups(self, bulk: Mask) -> NDArray[np.int32]:
-        """Those joined by shared links. Fluid and long runs of packets never share one."""
+        """Those joined by shared links."""
         qps, ports = self.uses.nonzero()
         qps, ports = qps[bulk[qps]], ports[bulk[qps]]
         size = sum(self.uses.shape)
@@ -124,38 +131,61 @@ class _Links:
         return csgraph.connected_components(graph, directed=False)[1][: len(bulk)]
 
     def unfit_for_packets(self, small: Mask) -> Mask:
-        """Packets beside fluid must be few, and wait in one plain queue."""
+        """Short messages that take much of a link are better off as fluid."""
         sizes = self._plan.world["transfers"]["size_bytes"]
         load = (self.data + self._ack_share * self._acks).T @ (
             per_second(self._plan, sizes) * small
         )
         is_loaded = load > LIGHT_LOAD * bytes_in(PS_PER_S, np.min(self._rates_gbps, axis=0))
-        is_bounded = self.data.T @ (self._qps["buffering"] >= BOUNDED) > 0
-        has_levels = self.data.T @ self._qps["has_hooks"] > 0
-        has_classes = self._variety(self._qps["traffic_class"]) > 1
-        return is_loaded | is_bounded | has_classes | has_levels | (self.ways.width > 1)
+        return is_loaded | self._cannot_mix
+
+    @cached_property
+    def _has_levels(self) -> Mask:
+        return self._plan.world["controllers"]["sets_priorities"][self._qps["controller"]]
+
+    @cached_property
+    def _cannot_mix(self) -> Mask:
+        """Per port. Packets and fluid can share only one plain queue."""
+        is_special = self.data.T @ ((self._qps["buffering"] >= BOUNDED) | self._has_levels) > 0
+        return is_special | (self._variety(self._qps["traffic_class"]) > 1) | (self.ways.width > 1)
+
+    def beside_fluid(self, awkward: Mask, bulk: Mask, group: NDArray[np.int32]) -> Mask:
+        """Those that can stay packets without holding their group, and the rest of their NICs'."""
+        on_nic = self._plan.fabric.is_endpoint[self._plan.fabric.port_node]
+        beside = bulk & (self.data @ (on_nic * (self.data.T @ awkward)) > 0)
+        is_most = 2 * np.bincount(group, beside) > np.bincount(group, bulk)
+        is_plain_flow = self._plan.world["transfers"]["until_acked"].any()
+        cannot = beside & (self.crossing(self._cannot_mix) | is_most[group] | is_plain_flow)
+        # Beside smooth fluid, INT shows packets too few small queues: their job was up to 7% fast.
+        cannot |= bulk & self._plan.world["controllers"]["telemetry"][self._qps["controller"]]
+        return beside & ~np.isin(group, group[cannot])
 
     def _variety(self, values: NDArray[np.int8]) -> NDArray[np.int64]:
         """Per port, how many different values its data has."""
         return np.sum([self.data.T @ (values == each) > 0 for each in np.unique(values)], axis=0)
 
-    def unsafe(self, bulk: Mask, tapped_links: Collection[int]) -> dict[str, Mask]:
+    def own_reasons(self, tapped_links: Collection[int]) -> dict[str, Mask]:
+        ports = self._ports
+        is_tapped = np.isin(np.arange(len(ports)) // 2, list(tapped_links))
+        loss = self.data @ np.bincount(self.ways.pool_of, ports["loss_rate"], len(ports))
+        most_loss = RARE_LOSS * (self._qps["transport_kind"] == KINDS.index(go_back_n))
+        return {
+            "a link is tapped": self.crossing(is_tapped),
+            "a link loses packets": loss > most_loss,
+        }
+
+    def unsafe(self, bulk: Mask) -> dict[str, Mask]:
         qps, ports, world = self._qps, self._ports, self._plan.world
         free_bytes = world["switches"]["shared_free_bytes"][ports["far_switch"]]
         threshold = in_python(pfc_threshold_bytes)(free_bytes, ports["threshold_shift"])
         rtt_bytes = bytes_in(longest_rtt_ps(self._plan), ports["rate_gbps"])
         is_small = (ports["far_switch"] != NONE) & (threshold < BUFFER_RTTS * rtt_bytes)
         by_acks = [self._ack_gbps(bulk, rates) > ACK_LOAD * rates for rates in self._rates_gbps]
-        is_tapped = np.isin(np.arange(len(ports)) // 2, list(tapped_links))
-        loss = self.data @ np.bincount(self.ways.pool_of, ports["loss_rate"], len(ports))
-        most_loss = RARE_LOSS * (qps["transport_kind"] == KINDS.index(go_back_n))
         kinds = qps["traffic_class"] * 4 + qps["buffering"]
         is_mixed = self._variety(kinds) > self._variety(qps["traffic_class"])
-        is_mixed |= self._variety(qps["has_hooks"]) > 1
-        is_mixed |= (self.data.T @ qps["has_hooks"] > 0) & (self._variety(qps["traffic_class"]) > 1)
+        is_mixed |= self._variety(self._has_levels) > 1
+        is_mixed |= (self.data.T @ self._has_levels > 0) & (self._variety(qps["traffic_class"]) > 1)
         return {
-            "a link is tapped": self.crossing(is_tapped),
-            "a link loses packets": loss > most_loss,
             "packets are spread over unlike ways": self.crossing(self.ways.is_irregular),
             "jobs share a queue but not its kind": self.crossing(is_mixed),
             "ACKs load a slow link": self.crossing(np.any(by_acks, axis=0)),

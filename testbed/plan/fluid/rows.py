@@ -40,6 +40,8 @@ def write_rows(plan: Plan, ways: Ways, steps: Steps, carries_packets: Mask) -> I
     by_class["weight"] = world["turn_bytes"][FIRST_DATA_CLASS:, None]
     by_class["on_nic"] = plan.fabric.is_endpoint[plan.fabric.port_node]
     by_class["carries_packets"] = carries_packets
+    world["fluid"]["has_shared_ports"] = carries_packets[ports].any()
+    world.allocate("shared_ports", count * int(world["fluid"]["has_shared_ports"]))
     rows["buffering"][own] = qps["buffering"][steps.qps]
     rows["has_levels"][own] = qps["has_hooks"][steps.qps]
     users = np.bincount(own, minlength=len(rows))

@@ -19,7 +19,7 @@ from testbed.units import PS_PER_S
 BOUND = 0.02  # of the mean iteration time
 CPU_SHARE = 0.25  # of the run's own
 # The work is counted, not timed, so that an audit repeats exactly and is the same on both loops.
-HOPS_PER_STREAM_TICK = 0.55  # the ns-3 loop simulates so many in the time that fluid takes for one
+HOPS_PER_STREAM_TICK = 0.7  # the ns-3 loop simulates so many in the time that fluid takes for one
 FIRST_SAMPLES = 10
 LEAST_SAMPLE_RTTS = 100  # of sending; controllers need that long to show a difference
 LEAST_SAMPLE_HOPS = 100_000

@@ -57,7 +57,7 @@ def _is_running(plan: Plan) -> bool:
 def _as_packets(
     plan: Plan, size_bytes: int, engine: str, between: Callable[[], object]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """By job, the bytes that its streams have received by the end, and when the last came."""
+    """By job, the bytes that it has received by the end, and when the last came."""
     world = plan.world
     qps, own, fluid = world["qps"], world["streams"]["qp"], world["fluid"]
     received, end_bytes = qps["receiver"]["received_bytes"], fluid["received_bytes"] + size_bytes
@@ -79,6 +79,8 @@ def _as_packets(
     reached = np.zeros(len(jobs), np.int64)
     np.add.at(reached, owners, received[own])
     is_sending = np.bincount(owners, received[own] < qps["sender"]["posted_bytes"][own], len(jobs))
+    progress = world["job_progress"]
+    reached = np.where(progress["is_of_packets"], progress["received_bytes"], reached)
     return reached, np.where(is_sending, driver.now_ps, jobs["milestone_ps"])
 
 

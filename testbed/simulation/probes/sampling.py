@@ -77,7 +77,9 @@ class Sampler:
         sent = np.bincount(self._pair_of_hop, self._hop_bytes())
         ports = world["ports"]
         counters = [ports[name][self._ports] for name in ("queue_bytes", "marks", "pauses")]
-        counters[0] += by_port(world, world["fluid_ports"]["backlog"])[self._ports]
+        # Where packets queue with fluid, its backlog includes them.
+        backlog = by_port(world, world["fluid_ports"]["backlog"])[self._ports]
+        counters[0] = np.maximum(counters[0], backlog)
         flows = world["qps"]["flow"]
         series = []
         if self._qps:
