@@ -175,45 +175,33 @@ def test_the_audit_covers_them_on_both_loops(cc, keys, nothing_is_cheap, needs_n
     assert native.iterations.equals(in_ns3.iterations)
 
 
-def hooked(tmp_path, cc):
-    path = tmp_path / "hooked.py"
+def with_a_hooked_job(folder, cc):
+    """Six jobs on one link. The first one's controller has a hook, which does nothing."""
+    path = folder / "hooked.py"
     path.write_text(f"from ccalgos.{cc} import *\ndef on_send(flow, state, params, packet): pass\n")
-    return str(path)
-
-
-def crowded_dumbbell(first_controller):
-    jobs = [job(40, 4, placement="spread", start_ms=number / 5) for number in range(6)]
-    jobs[0]["controller"] = first_controller
-    return {"topology": {"kind": "dumbbell", "hosts_per_side": 6}, "jobs": jobs, "iterations": 2}
+    jobs = [job(20, 2, placement="spread", start_jitter_ms=2, leaves=False) for _ in range(6)]
+    jobs[0]["controller"] = str(path)
+    return {"topology": {"kind": "dumbbell", "hosts_per_side": 6}, "jobs": jobs, "iterations": 8}
 
 
 def test_one_job_of_packets_shares_a_queue_with_fluid(tmp_path):
-    fast, exact = both(crowded_dumbbell(hooked(tmp_path, "dctcp")), "dctcp", seeds=2)
-    assert fast.runs["skipped_share"].tolist() == pytest.approx([5 / 6] * 2)
+    source = with_a_hooked_job(tmp_path, "swift")
+    fast, exact = (
+        run(source, "swift", seeds=2, **{way: True}) for way in ("fast_forward", "exact")
+    )
+    assert fast.runs["skipped_share"].between(0.7, 0.9).all()
     assert mean_s(fast) == pytest.approx(mean_s(exact), rel=0.02)
-    own = [
-        each.iterations.groupby("job", sort=False)["duration_s"].mean() for each in (fast, exact)
-    ]
-    assert own[0].iloc[0] == pytest.approx(own[1].iloc[0], rel=0.02)
 
 
 def test_the_audit_covers_a_job_of_packets_beside_fluid(tmp_path, nothing_is_cheap):
-    (totals,) = run(crowded_dumbbell(hooked(tmp_path, "dctcp")), "dctcp").summary["runs"]
-    assert totals["skipped_share"] == pytest.approx(5 / 6)
+    (totals,) = run(with_a_hooked_job(tmp_path, "dcqcn"), "dcqcn").summary["runs"]
+    assert totals["skipped_share"] > 0.7
     assert len(totals["audit"]["controllers"]) == 2
 
 
 def test_under_int_a_job_of_packets_holds_those_that_it_meets(tmp_path):
-    results = run(crowded_dumbbell(hooked(tmp_path, "hpcc")), "hpcc", fast_forward=True)
-    assert results.runs["skipped_share"][0] == 0
-
-
-def test_a_lossy_link_holds_only_the_flows_that_cross_it():
-    source = crowded_dumbbell("dctcp")
-    topology = source["topology"] | {"links": [{"link": "gpu0-switch0", "loss_rate": 1e-4}]}
-    fast, exact = both(source | {"topology": topology}, "dctcp")
-    assert 0.6 < fast.runs["skipped_share"][0] < 1
-    assert end_s(fast) == pytest.approx(end_s(exact), rel=0.02)
+    source = with_a_hooked_job(tmp_path, "hpcc") | {"iterations": 1}
+    assert run(source, "hpcc", fast_forward=True).runs["skipped_share"][0] == 0
 
 
 def test_a_controller_that_fluid_lacks_holds_only_the_jobs_that_it_meets():

@@ -17,12 +17,16 @@ def note_joining_time(w: World, packet: Packet) -> None:
     packet.previous = w.run.now_ps >> CLOCK_SHIFT & CLOCK_MASK
 
 
+@inlined
+def waited_ps(w: World, packet: Packet) -> int:
+    return ((w.run.now_ps >> CLOCK_SHIFT) - packet.previous & CLOCK_MASK) << CLOCK_SHIFT
+
+
 @compiled
 def turn_ps(w: World, port_id: int, traffic_class: int) -> int:
     """Now, if the packet at the head may leave. Else when to ask again."""
     head = w.packets[w.queues[class_row(w, port_id, traffic_class)].head]
-    waited_ps = ((w.run.now_ps >> CLOCK_SHIFT) - head.previous & CLOCK_MASK) << CLOCK_SHIFT
-    left_ps = w.ports[port_id].fluid_wait_ps - waited_ps
+    left_ps = w.ports[port_id].fluid_wait_ps - waited_ps(w, head)
     if left_ps < 1 << CLOCK_SHIFT:
         return w.run.now_ps
     return w.run.now_ps + min(left_ps, max(0, w.fluid.next_tick_ps - w.run.now_ps) + 1)

@@ -4,10 +4,12 @@ import math
 
 from testbed.jit.compiler import compiled
 from testbed.model.events import QP_TIMER, set_timer
-from testbed.model.fabric.beside_fluid import all_sent_bytes
+from testbed.model.fabric.beside_fluid import all_sent_bytes, waited_ps
 from testbed.model.fabric.buffer import is_pausing
+from testbed.model.fabric.link import wake_port
+from testbed.model.fabric.queues import class_row, enqueue
 from testbed.model.fabric.switch import forward
-from testbed.model.fabric.tables import DATA
+from testbed.model.fabric.tables import DATA, FIRST_DATA_CLASS
 from testbed.model.fluid.activity import fall_idle
 from testbed.model.fluid.departures import between
 from testbed.model.fluid.levels import empty_levels
@@ -15,11 +17,11 @@ from testbed.model.fluid.packet_effects import draw
 from testbed.model.fluid.pauses import hold
 from testbed.model.fluid.queues import queue_slice, slice_share
 from testbed.model.fluid.review import count_sent, retire
-from testbed.model.fluid.tables import SliceShare, Stream
+from testbed.model.fluid.tables import FluidPort, SliceShare, Stream
 from testbed.model.host.nic import offer, pacing_gap_ps
 from testbed.model.host.outgoing import new_outgoing
 from testbed.model.jobs.transfers import pass_on
-from testbed.model.tables import NEVER, PACKETS, World
+from testbed.model.tables import NEVER, NONE, PACKETS, World
 from testbed.model.transport import kinds as transport
 
 
@@ -71,16 +73,40 @@ def _queue_packet(w: World, hop_id: int, share: SliceShare, arrived_ps: float) -
 
 
 @compiled
+def _take_packets(w: World, fluid: FluidPort) -> int:
+    """Those that share its queue, as a chain. They still count in the port and its buffer."""
+    traffic_class = FIRST_DATA_CLASS + fluid.level
+    queue = w.queues[class_row(w, fluid.port, traffic_class)]
+    if queue.head == NONE or not fluid.carries_packets:
+        return NONE
+    first, queue.head, queue.size_bytes = queue.head, NONE, 0
+    w.ports[fluid.port].queued ^= 1 << traffic_class
+    return first
+
+
+@compiled
+def _put_back(w: World, fluid: FluidPort, chain: int, until_ps: float) -> int:
+    """Those that came until then. Returns the rest."""
+    while chain != NONE and w.run.now_ps - waited_ps(w, w.packets[chain]) <= until_ps:
+        packet_id, chain = chain, w.packets[chain].next
+        enqueue(w, fluid.port, FIRST_DATA_CLASS + fluid.level, packet_id)
+        wake_port(w, fluid.port, w.run.now_ps)
+    return chain
+
+
+@compiled
 def _fill_queue(w: World, row: int) -> None:
-    """Slice by slice, with the streams of each taking turns."""
+    """Slice by slice, with the streams of each taking turns, and any packets in their places."""
     fluid = w.fluid_ports[row]
     fluid.wait_ps = w.ports[fluid.port].fluid_wait_ps = 0
-    slot = fluid.oldest_slot
+    slot, chain = fluid.oldest_slot, _take_packets(w, fluid)
     for _ in range(fluid.slices):
         waiting = queue_slice(w, row, slot)
         turns = math.ceil(waiting.left / w.run.payload_bytes)
         for turn in range(turns):
             place = 1 - waiting.left / waiting.size * (1 - turn / turns)
+            arrived_ps = between(waiting.start_ps, waiting.end_ps, place)
+            chain = _put_back(w, fluid, chain, arrived_ps)
             for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
                 live = w.live_hops[index]
                 stream = w.streams[live.stream]
@@ -88,9 +114,9 @@ def _fill_queue(w: World, row: int) -> None:
                 stream.moving += share.size * stream.payload_share / (turns * w.run.payload_bytes)
                 if stream.moving >= 1:
                     stream.moving -= 1
-                    arrived_ps = between(waiting.start_ps, waiting.end_ps, place)
                     _queue_packet(w, live.stream_hop, share, arrived_ps)
         slot = waiting.next_slot
+    _put_back(w, fluid, chain, math.inf)
 
 
 @compiled
