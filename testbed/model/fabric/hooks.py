@@ -26,10 +26,8 @@ def call_switch_hook(w: World, port_id: int, packet_id: int, class_bytes: int) -
     qp = w.qps[packet.qp]
     setup = w.controllers[qp.controller]
     shown.now_us, shown.rate_gbps = w.run.now_ps * (1 / PS_PER_US), port.rate_gbps
-    shown.queue_bytes, shown.total_queue_bytes = (
-        class_bytes,
-        whole_queue_bytes(w, port_id, port.queue_bytes),
-    )
+    shown.queue_bytes = class_bytes
+    shown.total_queue_bytes = whole_queue_bytes(w, port_id, port.queue_bytes)
     shown.sent_bytes, shown.is_last_hop = all_sent_bytes(w, port_id), port.far_switch == NONE
     state = setup.port_states + port_id * setup.port_state_bytes
     arguments = address_of(shown), state, setup.params, show_packet(w, packet_id)

@@ -4,11 +4,13 @@ A grant is applied as soon as its packet has left the fabric. The delay is added
 stream stays within the receiver's usual lead of the ACKs that it has heard.
 """
 
+import math
+
 from testbed.jit.compiler import compiled, inlined
 from testbed.jit.numba_internals import address_of
 from testbed.model.fluid.acks import heard_until_ps
 from testbed.model.fluid.departures import between, departed_by
-from testbed.model.fluid.tables import CRUMB_BYTES, MOST_TAILS, Grants, Stream
+from testbed.model.fluid.tables import CRUMB_BYTES, Grants, Stream
 from testbed.model.host import receiver_hooks, sender_hooks
 from testbed.model.host.controller import blank_feedback, call_hook, deliver_feedback
 from testbed.model.tables import FLUID, Fault, QueuePair, World
@@ -61,21 +63,17 @@ def label_sent(w: World, stream: Stream) -> None:
     """Give this tick's bytes their priorities. Those that needed no grant may have another."""
     qp = w.qps[stream.qp]
     grants = w.grants[qp.stream]
-    grants.unasked_moving = 0.0
-    if stream.sent <= stream.sent_before:
-        return
+    unasked, granted, grants.first_queued = grants.unasked, grants.granted, math.inf
+    unasked.first = max(stream.sent_before, grants.unasked_from)
+    unasked.size = max(0.0, min(stream.sent, grants.unasked_until) - unasked.first)
+    granted.size = (stream.sent - stream.sent_before - unasked.size) * stream.wire_factor
+    granted.first = stream.sent_before + unasked.size * (unasked.first == stream.sent_before)
+    unasked.size *= stream.wire_factor
     qp.flow.sent_bytes = max(qp.flow.sent_bytes, int(stream.sent))
-    unasked = min(stream.sent, grants.unasked_until) - max(stream.sent_before, grants.unasked_from)
-    if unasked > 0 and stream.sent_before <= grants.unasked_from:
-        grants.tails -= grants.tails - grants.oldest_tail == MOST_TAILS
-        slot, grants.tails = grants.tails & (MOST_TAILS - 1), grants.tails + 1
-        grants.tail_positions[slot] = grants.unasked_from
-        grants.tail_counts[slot] = grants.granted_sent + grants.unasked_from - stream.sent_before
-    grants.granted_sent += stream.sent - stream.sent_before - max(0.0, unasked)
-    if unasked > 0:
-        grants.unasked_moving = unasked * stream.wire_factor
-        grants.unasked_priority = _priority_at(w, stream, grants, grants.unasked_until - 1)
-    grants.priority = _priority_at(w, stream, grants, max(stream.sent, grants.unasked_until))
+    if unasked.size > 0:
+        unasked.priority = _priority_at(w, stream, grants, grants.unasked_until - 1)
+    if granted.size > CRUMB_BYTES:
+        granted.priority = _priority_at(w, stream, grants, max(stream.sent, grants.unasked_until))
 
 
 @inlined
@@ -105,21 +103,6 @@ def _show_receiver(w: World, stream: Stream, due_ps: float) -> None:
         _take_grant(w, w.qps[qp_id], qp_id, due_ps)
 
 
-@inlined
-def _in_order(stream: Stream, grants: Grants) -> float:
-    """The position up to which nothing is missing."""
-    grants.granted_arrived += (stream.moving - grants.unasked_moving) * stream.payload_share
-    while grants.oldest_tail < grants.tails and stream.backlog > 0:
-        slot = grants.oldest_tail & (MOST_TAILS - 1)
-        missing = grants.tail_counts[slot] - grants.granted_arrived
-        if missing >= 1:
-            return min(grants.arrived, max(stream.departed, grants.tail_positions[slot] - missing))
-        grants.oldest_tail += 1
-    if stream.backlog == 0:
-        grants.oldest_tail, grants.granted_sent, grants.granted_arrived = grants.tails, 0.0, 0.0
-    return grants.arrived
-
-
 @compiled
 def answer_arrivals(w: World, stream: Stream, arrived: float) -> float:
     """The receiver sees what has left the fabric, and grants. Returns how much is in order."""
@@ -135,6 +118,6 @@ def answer_arrivals(w: World, stream: Stream, arrived: float) -> float:
         if not grants.is_followed:  # its last grant may have made room for another message's
             room_ps = between(stream.start_ps, stream.end_ps, granted / new_bytes)
             _show_receiver(w, stream, room_ps + stream.round_trip_ps)
-    in_order = float(int(_in_order(stream, grants)))
+    in_order = float(int(min(arrived, max(stream.departed, grants.first_queued))))
     grants.early_bytes = arrived - in_order
     return in_order

@@ -4,11 +4,14 @@ Each priority counts the bytes that have joined its queue, and those that have l
 parcel lies between two such counts, and leaves as the second count passes through it.
 """
 
+import math
+
 from ccalgos.interface import PRIORITIES
 from testbed.jit.compiler import compiled, inlined
+from testbed.jit.numba_internals import restore, saved_copy
 from testbed.model.fluid.pauses import hold, unwatched_bytes, watch_for_pauses
 from testbed.model.fluid.pressure import set_moving
-from testbed.model.fluid.tables import CRUMB_BYTES, HOP_PARCELS, FluidPort, Level, Parcel
+from testbed.model.fluid.tables import CRUMB_BYTES, HOP_PARCELS, FluidPort, Level, Parcel, Portion
 from testbed.model.tables import World
 
 
@@ -28,9 +31,9 @@ def _count_arrivals(w: World, fluid: FluidPort, users: int) -> None:
         level = _level(w, fluid, priority)
         level.joined_before = level.joined
     for index in range(users):
-        grants, stream = w.grants[w.busy_hops[index].stream], w.streams[w.busy_hops[index].stream]
-        _level(w, fluid, grants.unasked_priority).joined += grants.unasked_moving
-        _level(w, fluid, grants.priority).joined += max(0.0, stream.moving - grants.unasked_moving)
+        grants = w.grants[w.busy_hops[index].stream]
+        _level(w, fluid, grants.unasked.priority).joined += grants.unasked.size
+        _level(w, fluid, grants.granted.priority).joined += max(0.0, grants.granted.size)
 
 
 @inlined
@@ -43,51 +46,55 @@ def _share_out(w: World, fluid: FluidPort, capacity: float) -> None:
 
 
 @inlined
-def _pack(w: World, fluid: FluidPort, hop_id: int, size: float, is_unasked: bool) -> None:
+def _pack(w: World, fluid: FluidPort, hop_id: int, portion: Portion, is_unasked: bool) -> None:
     """In a long queue, one parcel takes the arrivals of several ticks."""
-    hop = w.stream_hops[hop_id]
-    grants = w.grants[hop.stream]
-    priority = grants.unasked_priority if is_unasked else grants.priority
-    level, last = _level(w, fluid, priority), _parcel(w, hop_id, max(0, hop.parcels - 1))
+    hop, level = w.stream_hops[hop_id], _level(w, fluid, portion.priority)
+    size, portion.size = portion.size, 0.0
+    if size <= CRUMB_BYTES:
+        return
+    last = _parcel(w, hop_id, max(0, hop.parcels - 1))
     is_short = (last.end - last.start) * HOP_PARCELS < 2 * (level.joined - level.left)
-    goes_on = (last.priority == priority) & (last.end == level.joined_before) & (hop.parcels > 0)
-    if not ((goes_on & is_short) | (hop.parcels == HOP_PARCELS)):
+    goes_on = (last.priority == portion.priority) & (last.end == level.joined_before)
+    if not ((goes_on & is_short & (hop.parcels > 0)) | (hop.parcels == HOP_PARCELS)):
         last = _parcel(w, hop_id, hop.parcels)
-        last.size, last.start = 0.0, level.joined_before
-        last.priority, last.is_unasked = priority, is_unasked
+        last.size, last.start, last.first = 0.0, level.joined_before, portion.first
+        last.priority, last.is_unasked = portion.priority, is_unasked
         hop.parcels += 1
     last.size += size
     last.end = _level(w, fluid, last.priority).joined
 
 
 @inlined
-def _unpack(w: World, fluid: FluidPort, hop_id: int, ps_per_byte: float) -> float:
-    """Returns what leaves."""
+def _pass_on(portion: Portion, parcel: Parcel, size: float) -> None:
+    """Several parcels go on together, with the priority of the larger part."""
+    if size > 0:
+        portion.first = min(parcel.first, portion.first if portion.size else math.inf)
+        portion.priority = parcel.priority if size > portion.size else portion.priority
+        portion.size += size
+
+
+@inlined
+def _unpack(w: World, fluid: FluidPort, hop_id: int, ps_per_byte: float) -> None:
+    """What leaves becomes the stream's portions."""
     hop = w.stream_hops[hop_id]
     stream, grants = w.streams[hop.stream], w.grants[hop.stream]
-    leaving = grants.unasked_moving = last_ps = 0.0
-    kept = 0
+    kept, last_ps = 0, w.fluid.tick_start_ps + 1
     for slot in range(hop.parcels):
         parcel = _parcel(w, hop_id, slot)
-        level = _level(w, fluid, parcel.priority)
-        gone = parcel.size
-        if level.reach + CRUMB_BYTES < parcel.end:
-            gone *= max(0.0, level.reach - parcel.start) / max(
-                CRUMB_BYTES, parcel.end - parcel.start
-            )
-            rest, kept = _parcel(w, hop_id, kept), kept + 1
-            rest.size, rest.start = parcel.size - gone, max(parcel.start, level.reach)
-            rest.end, rest.priority, rest.is_unasked = (
-                parcel.end,
-                parcel.priority,
-                parcel.is_unasked,
-            )
-        last_ps = max(last_ps, w.run.now_ps - max(0.0, level.reach - parcel.end) * ps_per_byte)
-        leaving += gone
-        grants.unasked_moving += gone * parcel.is_unasked
+        reach = _level(w, fluid, parcel.priority).reach
+        last_ps = max(last_ps, w.run.now_ps - max(0.0, reach - parcel.end) * ps_per_byte)
+        stays = reach + CRUMB_BYTES < parcel.end
+        share = max(0.0, reach - parcel.start) / (parcel.end - parcel.start) if stays else 1.0
+        gone = share * parcel.size
+        _pass_on(grants.unasked if parcel.is_unasked else grants.granted, parcel, gone)
+        if stays:
+            parcel.size, parcel.start = parcel.size - gone, max(parcel.start, reach)
+            parcel.first += gone * stream.payload_share
+            grants.first_queued = min(grants.first_queued, parcel.first)
+            restore(_parcel(w, hop_id, kept), saved_copy(parcel))
+            kept += 1
     hop.parcels = kept
-    stream.end_ps = max(stream.end_ps * (stream.moving > 0), last_ps, w.fluid.tick_start_ps + 1)
-    return leaving
+    stream.end_ps = max(stream.end_ps * (stream.moving > 0), last_ps)
 
 
 @inlined
@@ -107,14 +114,13 @@ def pass_levels(
     for index in range(users):
         hop_id = w.busy_hops[index].stream_hop
         hop = w.stream_hops[hop_id]
-        stream, unasked = w.streams[hop.stream], w.grants[hop.stream].unasked_moving
-        if unasked > 0:
-            _pack(w, fluid, hop_id, unasked, True)
-        if stream.moving > unasked + CRUMB_BYTES:
-            _pack(w, fluid, hop_id, stream.moving - unasked, False)
+        stream, grants = w.streams[hop.stream], w.grants[hop.stream]
+        _pack(w, fluid, hop_id, grants.unasked, True)
+        _pack(w, fluid, hop_id, grants.granted, False)
         if hop.parcels == 0:
             continue
-        leaving = _unpack(w, fluid, hop_id, ps_per_byte)
+        _unpack(w, fluid, hop_id, ps_per_byte)
+        leaving = grants.unasked.size + grants.granted.size
         hold(w, hop, stream.moving - leaving if hop.parcels else -hop.backlog)
         if w.fluid_ports[hop.ingress].held > safe_bytes:
             watch_for_pauses(w, hop)

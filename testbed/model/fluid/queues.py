@@ -184,11 +184,8 @@ def serve(w: World, row: int) -> None:
         until_ps = max(until_ps, stream.end_ps * (stream.moving > 0))
     packet_bytes = joined_bytes(w, fluid) if fluid.carries_packets else 0
     if packet_bytes:
-        arrived, from_ps, until_ps = (
-            arrived + packet_bytes,
-            w.fluid.tick_start_ps,
-            float(w.run.now_ps),
-        )
+        arrived += packet_bytes
+        from_ps, until_ps = w.fluid.tick_start_ps, float(w.run.now_ps)
     busy_from_ps = w.fluid.tick_start_ps if fluid.slices else from_ps
     capacity = data_capacity(w, fluid, busy_from_ps, fluid.backlog + arrived)
     excess = fluid.backlog + arrived - capacity - fluid.limit_bytes

@@ -5,16 +5,11 @@ loads are such bytes in a tick. Bytes cross all their ports in the tick in which
 unless they queue; the path's delay is added when they are delivered and acknowledged.
 """
 
-from typing import Annotated
-
-import numpy as np
-
 from ccalgos.records import Int8, Int32, WholeLines
 from testbed.model.fabric.tables import Header
 
 QUEUE_SLICES = 62  # each has a bit in `FluidPort.used_slots`
-HOP_PARCELS = 24
-MOST_TAILS = 16  # a power of two
+HOP_PARCELS = 24  # that a stream with priorities can have in one port's queues
 STREAM_LINES = 6  # the cache lines that hold what each tick uses of a stream
 REVIEW_TICKS = 16  # between updates of what changes slowly: ACK load, counters, who is live
 CRUMB_BYTES = 1e-2  # less than this is rounding error
@@ -173,28 +168,28 @@ class Stream(WholeLines):
     link_count_offset: float  # from INT's running total to its first switch's, from then on
 
 
+class Portion:
+    """Some of a stream's `moving` bytes, which have one priority."""
+
+    size: float
+    first: float  # the lowest position among them
+    priority: int
+
+
 class Grants:
     """Of a stream whose receiver decides what it may send."""
 
-    unasked_from: float  # between these positions, it needed no grant
+    unasked: Portion  # the start of a message, which needs no grant
+    granted: Portion
+    unasked_from: float  # positions
     unasked_until: float
     lead_bytes: float  # by which grants run ahead of arrivals
     is_followed: bool  # each arrival now brings a grant
-    priority: Int8
-    unasked_priority: Int8
-    unasked_moving: float  # that part of `Stream.moving`
+    arrived: float  # payload, in any order
+    early_bytes: float  # of those, what overtook bytes of a lower priority
+    first_queued: float  # the lowest position that this tick has left in a queue
     uncounted_bytes: float  # granted since the last review
     header: Header  # of its newest packet
-
-    # Bytes that needed no grant can overtake the end of the message before them.
-    arrived: float  # payload, in any order
-    early_bytes: float  # of those, beyond a gap
-    granted_sent: float  # payload, since nothing was last queued
-    granted_arrived: float
-    oldest_tail: int  # counts of the ends of messages that are still queued
-    tails: int
-    tail_positions: Annotated[list[float], (np.float64, MOST_TAILS)]
-    tail_counts: Annotated[list[float], (np.float64, MOST_TAILS)]  # `granted_sent` at each
 
 
 class Level:
@@ -212,6 +207,7 @@ class Parcel:
     size: float
     start: float
     end: float
+    first: float  # the lowest position in it
     priority: Int8
     is_unasked: bool
 

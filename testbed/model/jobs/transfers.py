@@ -126,11 +126,8 @@ def pass_on(w: World, qp_id: int) -> None:
             qp.messages.arrived_bytes = 0
             qp.messages.oldest = transfer.next
         _set_milestone(w, qp)
-        if (
-            w.fluid.has_shared_ports
-            and qp.carrier == PACKETS
-            and w.job_progress[qp.job].is_of_packets
-        ):
+        may_meet_fluid = w.fluid.has_shared_ports and qp.carrier == PACKETS
+        if may_meet_fluid and w.job_progress[qp.job].is_of_packets:
             count_progress(w, qp.job, done_bytes - before)
         if transfer.delay_ps == 0:
             _release(w, transfer_id, done_bytes)

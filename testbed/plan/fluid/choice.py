@@ -108,7 +108,7 @@ class _Links:
     """What the queue pairs meet on their ways."""
 
     def __init__(self, plan: Plan, on_fabric: Mask) -> None:
-        self._plan, self._on_fabric = plan, on_fabric
+        self._plan = plan
         self._qps, self._ports = plan.world["qps"], plan.world["ports"]
         ways = self.ways = Ways(plan, np.flatnonzero(on_fabric))
         self.data, self._acks = ways.use(ways.data), ways.use(ways.acks)
@@ -160,7 +160,7 @@ class _Links:
         cannot |= bulk & self._plan.world["controllers"]["telemetry"][self._qps["controller"]]
         return beside & ~np.isin(group, group[cannot])
 
-    def _variety(self, values: NDArray[np.int8]) -> NDArray[np.int64]:
+    def _variety(self, values: NDArray[np.int8] | Mask) -> NDArray[np.int64]:
         """Per port, how many different values its data has."""
         return np.sum([self.data.T @ (values == each) > 0 for each in np.unique(values)], axis=0)
 
