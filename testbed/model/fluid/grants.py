@@ -10,7 +10,7 @@ from testbed.jit.compiler import compiled, inlined
 from testbed.jit.numba_internals import address_of
 from testbed.model.fluid.acks import heard_until_ps
 from testbed.model.fluid.departures import between, departed_by
-from testbed.model.fluid.tables import CRUMB_BYTES, Grants, Stream
+from testbed.model.fluid.tables import CRUMB_BYTES, REVIEW_TICKS, Grants, Stream
 from testbed.model.host import receiver_hooks, sender_hooks
 from testbed.model.host.controller import blank_feedback, call_hook, deliver_feedback
 from testbed.model.tables import FLUID, Fault, QueuePair, World
@@ -82,7 +82,7 @@ def _take_grant(w: World, qp: QueuePair, qp_id: int, due_ps: float) -> None:
     if stream.sent + CRUMB_BYTES >= qp.flow.limit_bytes and not grants.is_followed:
         stream.clock_ps = max(stream.clock_ps, due_ps)
     deliver_feedback(w, qp_id, max(qp.last_feedback_ps, w.run.now_ps))
-    grants.is_followed = qp.flow.limit_bytes + CRUMB_BYTES >= (grants.arrived + grants.lead_bytes)
+    grants.is_followed = qp.flow.limit_bytes + CRUMB_BYTES >= grants.arrived + grants.lead_bytes
 
 
 @inlined
@@ -118,6 +118,9 @@ def answer_arrivals(w: World, stream: Stream, arrived: float) -> float:
         if not grants.is_followed:  # its last grant may have made room for another message's
             room_ps = between(stream.start_ps, stream.end_ps, granted / new_bytes)
             _show_receiver(w, stream, room_ps + stream.round_trip_ps)
+    elif w.fluid.ticks % REVIEW_TICKS == 0 and arrived >= limit_bytes:
+        # No other arrival may come to make the receiver look again, so it asks, as a NIC would.
+        _show_receiver(w, stream, w.run.now_ps + stream.round_trip_ps)
     in_order = float(int(min(arrived, max(stream.departed, grants.first_queued))))
     grants.early_bytes = arrived - in_order
     return in_order
