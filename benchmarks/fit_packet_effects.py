@@ -70,7 +70,7 @@ def delivered_bytes(setup: Setup, as_fluid: bool) -> list[int]:
     """By flow, in the measured time."""
     plan = plan_run(setup, setup.fabric)
     if as_fluid:
-        fast_forward(plan, among_few_flows=True)
+        fast_forward(plan, is_asked_for=True)
     driver, readings = Driver(plan, NativeLoop(), 0), []
     stretch = (100 / setup.fabric.links[0].rate_gbps) ** 0.5
     for time_ps in MEASURED_PS:

@@ -94,6 +94,19 @@ def test_homa_grants_and_priorities_share_a_deep_queue_as_in_packets(cc):
     assert fast.runs["peak_queue_bytes"][0] == pytest.approx(exact.runs["peak_queue_bytes"][0], 0.3)
 
 
+def tree_under_homa():
+    topology = LEAVES | {"leaves": 4, "servers_per_leaf": 2, "gpus_per_server": 2}
+    tree = job(13, 1, ranks=8, placement="scatter", all_reduce="tree")
+    narrow = {"oversubscription": 4, "nic_gbps": 25}
+    return {"topology": topology | narrow, "jobs": [tree], "iterations": 1}
+
+
+def test_homa_is_packets_by_default_where_one_packet_can_starve(nothing_is_cheap):
+    runs = run(tree_under_homa(), "homa").runs
+    assert runs["skipped_share"][0] == 0
+    assert "starve" in runs["not_skipped_because"][0]
+
+
 def test_homa_s_plain_flows_stay_packets(tmp_path):
     star, flows = tmp_path / "star.txt", tmp_path / "flows.txt"
     star.write_text("5 1 4\n4\n" + "".join(f"{n} 4 100Gbps 0.001ms 0\n" for n in range(4)))

@@ -10,7 +10,7 @@ from testbed.model.fluid.departures import departed_by
 from testbed.model.fluid.pauses import data_capacity
 from testbed.model.fluid.sending import paced_speed, window_bytes
 from testbed.model.fluid.tables import CRUMB_BYTES, FluidPort, Stream
-from testbed.model.tables import World
+from testbed.model.tables import NONE, World
 from testbed.model.transport.window import allowed_window_bytes
 
 FILLED_SHARE = 0.95  # of a NIC; a stream that wants so much always has a packet ready
@@ -77,23 +77,21 @@ def _allow(w: World, stream: Stream, allowed: float, is_held: bool) -> None:
 
 @compiled
 def _share_by_rank(w: World, fluid: FluidPort, capacity: float) -> None:
-    """The lowest gets all that it wants, and so on. Equals share."""
-    last_rank = -math.inf
-    while last_rank < math.inf:
-        rank, demand = math.inf, 0.0
-        for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
+    """The lowest gets all that it wants, and so on. One packet breaks a tie, for good."""
+    end = fluid.first_hop + fluid.live_hops
+    while True:
+        chosen, lowest_rank = NONE, math.inf
+        for index in range(fluid.first_hop, end):
             stream = w.streams[w.live_hops[index].stream]
-            own_rank = w.qps[stream.qp].flow.rank
-            if stream.moving > 0 and last_rank < own_rank <= rank:
-                rank, demand = own_rank, demand * (own_rank == rank) + stream.moving
-        share = min(1.0, capacity / max(1.0, demand))
-        for index in range(fluid.first_hop, fluid.first_hop + fluid.live_hops):
-            stream = w.streams[w.live_hops[index].stream]
-            own_rank = w.qps[stream.qp].flow.rank
-            if stream.moving > 0 and own_rank >= rank and (share < 1 or own_rank == rank):
-                allowed = stream.moving * share * (own_rank == rank)
-                _allow(w, stream, allowed + CRUMB_BYTES, share < 1)
-        last_rank, capacity = math.inf if share < 1 else rank, capacity - demand
+            if stream.moving > 0 and capacity <= 0:
+                stream.send_limit = stream.sent
+            elif stream.moving > 0 and w.qps[stream.qp].flow.rank < lowest_rank:
+                chosen, lowest_rank = w.live_hops[index].stream, w.qps[stream.qp].flow.rank
+        if chosen == NONE:
+            return
+        stream = w.streams[chosen]
+        _allow(w, stream, min(capacity, stream.moving) + CRUMB_BYTES, stream.moving > capacity)
+        capacity, stream.moving = capacity - stream.moving, 0.0
 
 
 @inlined

@@ -1,6 +1,7 @@
 """Which queue pairs may be fast-forwarded. Where that is not safe, packets are simulated."""
 
 import graphlib
+from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
@@ -47,10 +48,11 @@ def fast_forward(
     plan: Plan,
     tapped_links: Collection[int] = (),
     held: Mapping[str, Mask] = {},
-    among_few_flows: bool = False,
+    is_asked_for: bool = False,
 ) -> str | None:
     """Turn what it can into fluid. `held` has more queue pairs that must stay packets, by reason.
 
+    If fluid `is_asked_for`, it also runs where packets can race in ways that no audit would show.
     Returns why some long messages stay packets, if any do.
     """
     world, qps = plan.world, plan.world["qps"]
@@ -82,11 +84,13 @@ def fast_forward(
     is_hurried = (slots_ps > 0) & (slots_ps < SLOT_RTTS * rtt_ps)
     unsafe["CASSINI's turns follow too closely"] = is_hurried
     group = links.groups(bulk)
-    if not (among_few_flows or plan.settings.network.skip_few_flows):
+    if not (is_asked_for or plan.settings.network.skip_few_flows):
         is_few = np.bincount(group, nic_shares(plan))[group] <= FEW_QUEUE_PAIRS
         setups = world["controllers"][qps["controller"]]
         can_lock = is_few & (setups["uses_mlcc"] | setups["telemetry"]) & links.rivalled(bulk)
         unsafe["only a few flows meet (see network.skip_few_flows)"] = can_lock
+    if not is_asked_for:
+        unsafe["Homa's priorities can starve single packets"] = links.may_starve(is_long)
     beside = links.beside_fluid(bulk & np.any(list(own_reasons.values()), axis=0), bulk, group)
     masks = [mask & ~beside if why in own_reasons else mask for why, mask in unsafe.items()]
     is_fluid = bulk & ~beside & ~np.isin(group, group[bulk & np.any(masks, axis=0)])
@@ -197,6 +201,17 @@ class _Links:
         crowding = self.data.multiply(self.data.T @ bulk / rates_gbps).max(axis=1).toarray()
         data_gbps = np.divide(1, crowding, np.zeros_like(crowding), where=bulk)
         return self._ack_share * self._acks.T @ data_gbps
+
+    def may_starve(self, is_long: Mask) -> Mask:
+        """Homa's granted bytes have one priority, but for MLCC or a receiver of several NICs."""
+        plan, own = self._plan, np.flatnonzero(is_long & self._has_levels)
+        connections = [plan.traffic.graph.connections[qp] for qp in own.tolist()]
+        senders = Counter(
+            dst for _, dst in {(each.src_node, each.dst_node) for each in connections}
+        )
+        found = plan.world["controllers"]["uses_mlcc"][self._qps["controller"]] & self._has_levels
+        found[own] |= np.array([senders[each.dst_node] > 1 for each in connections], bool)
+        return found
 
     def rivalled(self, bulk: Mask) -> Mask:
         """Whether its data crosses a port with another job's. Each plain flow is a job."""
