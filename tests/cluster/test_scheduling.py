@@ -68,7 +68,7 @@ def test_the_load_is_the_share_of_gpus_kept_busy_and_plans_do_not_pile_up():
 
     def count_plans(stage, share):
         if share > 0.5 + 0.2 * len(alive):
-            alive.append(sum(isinstance(each, Plan) for each in gc.get_objects()))
+            alive.append(sum(type(each) is Plan for each in gc.get_objects()))
 
     jobs = [{**JOB, "ranks": 1}, {**JOB, "name": "long", "ranks": 1, "iterations": 6}]
     gc.collect()
