@@ -43,8 +43,8 @@ def explain(results: Results, uses_mlcc: bool) -> Iterator[str]:
     if uses_mlcc and len(short):
         yield (
             f"The communication phases of {which_jobs(results, short['job'])} last at most "
-            f"{1000 * short['phase_s'].max():.3g} ms, too short for MLCC to gain much: shares "
-            f"need about {1000 * MLCC_PHASE_S:g} ms to follow it."
+            f"{1000 * short['phase_s'].max():.3g} ms, too short for the paper's MLCC to gain "
+            f"much: its shares need about {1000 * MLCC_PHASE_S:g} ms to follow it."
         )
     if uses_mlcc and max(job["iterations"] for job in results.summary["jobs"]) < MAX_WARMUP:
         yield f"MLCC can need {MAX_WARMUP} iterations to settle, and this run has fewer."
