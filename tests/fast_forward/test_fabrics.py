@@ -212,6 +212,18 @@ def test_the_audit_covers_a_job_of_packets_beside_fluid(tmp_path, nothing_is_che
     assert len(totals["audit"]["controllers"]) == 2
 
 
+def test_a_lossy_link_holds_all_that_its_flows_meet(flow_files):
+    """As packets beside fluid, the job on that link was 16% fast under TIMELY."""
+    links = [(host, 8 + host // 4, 100, 1, 1e-4 * (host == 0)) for host in range(8)] + [(8, 9)]
+    topology = {"kind": "file", "path": str(flow_files(8, links, [])[0])}
+    jobs = [job(12, placement=[pair, 4 + pair]) for pair in range(4)]
+    runs = run(
+        {"topology": topology, "jobs": jobs, "iterations": 1}, "timely", fast_forward=True
+    ).runs
+    assert runs["skipped_share"][0] == 0
+    assert "loses packets" in runs["not_skipped_because"][0]
+
+
 def test_under_int_a_job_of_packets_holds_those_that_it_meets(tmp_path):
     source = with_a_hooked_job(tmp_path, "hpcc") | {"iterations": 1}
     assert run(source, "hpcc", fast_forward=True).runs["skipped_share"][0] == 0

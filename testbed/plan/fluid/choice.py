@@ -77,8 +77,7 @@ def fast_forward(
     is_unfit = links.crossing(links.unfit_for_packets(small)) | (is_hasty & meets_long)
     bulk = is_long | (small & is_unfit)
     needs = TickNeeds(plan, bulk, links.ways)
-    own_reasons |= links.own_reasons(tapped_links)
-    unsafe |= own_reasons | links.unsafe(bulk)
+    unsafe |= links.tapped_or_lossy(tapped_links) | links.unsafe(bulk)
     unsafe["its flows or phases last only a few round trips"] = needs.needs_packets
     slots_ps = world["jobs"]["slot_ps"][qps["job"]]
     is_hurried = (slots_ps > 0) & (slots_ps < SLOT_RTTS * rtt_ps)
@@ -168,7 +167,7 @@ class _Links:
         """Per port, how many different values its data has."""
         return np.sum([self.data.T @ (values == each) > 0 for each in np.unique(values)], axis=0)
 
-    def own_reasons(self, tapped_links: Collection[int]) -> dict[str, Mask]:
+    def tapped_or_lossy(self, tapped_links: Collection[int]) -> dict[str, Mask]:
         ports = self._ports
         is_tapped = np.isin(np.arange(len(ports)) // 2, list(tapped_links))
         loss = self.data @ np.bincount(self.ways.pool_of, ports["loss_rate"], len(ports))
